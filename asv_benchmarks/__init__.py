@@ -1,0 +1,1 @@
+"""Benchmarks for asv. SPARSETABLE_BENCH picks their size: smoke, quick or full."""

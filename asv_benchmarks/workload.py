@@ -1,0 +1,67 @@
+"""The standard work: random 64-bit keys, drawn in batches uniformly or by Zipf's law."""
+
+import os
+from collections.abc import Iterator
+from functools import cache
+from itertools import cycle
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+import sparsetable as st
+
+Table = TypeVar("Table", bound=st.SparseTable)
+
+SIZES = {"smoke": (4_096, 512), "quick": (1_000_000, 65_536), "full": (4_000_000, 65_536)}
+ROWS, BATCH = SIZES[os.environ.get("SPARSETABLE_BENCH", "full")]
+WIDTHS = [16, 64]
+DRAWS = ["uniform", "zipf"]
+BAG = 16
+
+rng = np.random.default_rng(0)
+
+
+def random_keys(count: int) -> NDArray[np.int64]:
+    return rng.integers(-(2**63), 2**63, count)
+
+
+def random_rows(count: int, width: int) -> NDArray[np.float32]:
+    return rng.standard_normal((count, width), np.float32)
+
+
+@cache
+def _zipf(rows: int) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    return np.cumsum(np.arange(1, rows + 1) ** -1.05), rng.permutation(rows)
+
+
+def draw_rows(draw: str, rows: int = ROWS, size: int = BATCH) -> NDArray[np.int64]:
+    """A new batch of row numbers."""
+    if draw == "uniform":
+        return rng.integers(0, rows, size)
+    cumulative, shuffled = _zipf(rows)
+    return shuffled[np.searchsorted(cumulative, rng.random(size) * cumulative[-1])]
+
+
+def key_batches(keys: NDArray[np.int64], draw: str, size: int = BATCH) -> Iterator[Any]:
+    """Batches without end: enough different ones that none is still in cache when it returns."""
+    return cycle([keys[draw_rows(draw, len(keys), size)] for _ in range(32)])
+
+
+def in_batches(keys: NDArray[np.int64]) -> list[NDArray[np.int64]]:
+    return np.split(keys, range(BATCH, len(keys), BATCH))
+
+
+def filled(table: Table, keys: NDArray[np.int64]) -> Table:
+    """Grow a table to hold `keys`, a batch at a time, as training would."""
+    for batch in in_batches(keys):
+        if isinstance(table, st.EmbeddingTable):
+            table.insert(batch)
+        else:
+            table.set(batch, 1)
+    return table
+
+
+def warm_memory(nbytes: int) -> None:
+    """On a virtual machine, the first touch of a page can cost ten times the work."""
+    np.ones(nbytes, np.uint8)

@@ -1,0 +1,1 @@
+"""Our speed beside the peers', measured side by side: python -m scoreboard"""

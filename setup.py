@@ -1,0 +1,74 @@
+"""Builds the Cython modules. Everything else is in pyproject.toml."""
+
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+import numpy
+from Cython.Build import cythonize
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CCompilerError
+
+# No contraction and no fast-math: results are the same bits on every instruction set.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+FLAGS += ["-fno-strict-aliasing", "-Wno-unused-function", "-Wno-maybe-uninitialized"]
+AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
+X86_ONLY = {"isa_avx2": AVX2, "isa_avx512": AVX512}
+IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+PACKAGE = Path("sparsetable")
+
+
+def extension(source: Path) -> Extension:
+    return Extension(
+        ".".join(source.with_suffix("").parts),
+        [str(source)],
+        language="c++",
+        include_dirs=[numpy.get_include(), "sparsetable/_store", "sparsetable/_store/cpu"],
+        depends=[str(header) for header in PACKAGE.rglob("*.h")],
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
+        extra_compile_args=FLAGS + X86_ONLY.get(source.stem, []),
+    )
+
+
+class BuildExt(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or os.cpu_count()
+        if self.has_openmp():
+            for module in self.extensions:
+                if module.name.endswith(".threads"):
+                    module.extra_compile_args.append("-fopenmp")
+                    module.extra_link_args.append("-fopenmp")
+        else:
+            self.warn("this compiler has no OpenMP, so sparsetable will use one thread")
+        super().build_extensions()
+
+    def has_openmp(self) -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            source = Path(folder, "probe.c")
+            source.write_text("#include <omp.h>\nint main(void) { return !omp_get_max_threads(); }")
+            try:
+                objects = self.compiler.compile([str(source)], folder, extra_postargs=["-fopenmp"])
+                self.compiler.link_executable(objects, "probe", folder, extra_postargs=["-fopenmp"])
+            except CCompilerError:
+                return False
+        return True
+
+
+sources = [path for path in sorted(PACKAGE.rglob("*.pyx")) if IS_X86 or path.stem not in X86_ONLY]
+setup(
+    cmdclass={"build_ext": BuildExt},
+    ext_modules=cythonize(
+        [extension(source) for source in sources],
+        build_dir="build/cython",
+        compiler_directives={
+            "language_level": 3,
+            "boundscheck": False,
+            "wraparound": False,
+            "cdivision": True,
+            "auto_pickle": False,
+        },
+    ),
+)

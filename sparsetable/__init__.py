@@ -1,0 +1,19 @@
+"""A table from any 64-bit key to a row, which grows by itself and learns from sparse gradients."""
+
+from sparsetable import init, optim
+from sparsetable._store.cpu.runtime import get_num_threads, set_num_threads
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.keys import hash_keys
+from sparsetable.table import SparseTable
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "EmbeddingTable",
+    "SparseTable",
+    "get_num_threads",
+    "hash_keys",
+    "init",
+    "optim",
+    "set_num_threads",
+]

@@ -1,0 +1,128 @@
+"""Checking and converting the arrays that are not keys: values, gradients and outputs."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from sparsetable._checks import one_of, whole_number
+from sparsetable._store.base import MAX_WIDTH, Array, Device
+from sparsetable._store.overflow import largest_finite
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+FLOATS = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES = {
+    dtype.name: dtype
+    for dtype in map(np.dtype, ("bool", *_INTEGERS, *FLOATS, "complex64", "complex128"))
+}
+_MAX_AXES = 16
+
+
+def as_dtype(dtype: Any) -> np.dtype[Any]:
+    """A dtype that tables hold, from its name or from NumPy's or torch's type."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES and dtype is not None:
+        try:
+            name = np.dtype(dtype).name
+        except TypeError:
+            name = ""
+    if name not in DTYPES:
+        raise TypeError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
+    return DTYPES[name]
+
+
+def as_row_shape(dim: Any) -> tuple[int, ...]:
+    sizes = dim if isinstance(dim, Iterable) and not isinstance(dim, str) else [dim]
+    shape = tuple(whole_number("dim", size, 1) for size in sizes)
+    if math.prod(shape) > MAX_WIDTH or len(shape) > _MAX_AXES:
+        raise ValueError(
+            f"a row has at most {MAX_WIDTH:,} elements on {_MAX_AXES} axes, got dim={dim}. "
+            "dim is the size of one row; the number of rows grows by itself."
+        )
+    return shape
+
+
+def cast(
+    device: Device, values: Any, dtype: np.dtype[Any], name: str, casting: str = "same_kind"
+) -> Array:
+    """`values` as `dtype`, by NumPy's same_kind rule, except that integers go by value."""
+    array = device.asarray(values)
+    if array.dtype == dtype and casting == "same_kind":
+        return array
+    if one_of("casting", casting, ("same_kind", "no")) == "no" and array.dtype != dtype:
+        raise TypeError(f'with casting="no", {name} must be {dtype}, got {array.dtype}')
+    if array.dtype.kind in "fO" and dtype.kind in "iub" and isinstance(values, list | tuple | int):
+        # NumPy makes floats or objects of integers that no one dtype holds.
+        exact = np.array(values, object)
+        if all(isinstance(value, int | np.integer) for value in exact.flat):
+            _check_range(exact, dtype, name)
+            return device.asarray(exact.astype(dtype))
+    if array.dtype.kind in "iu":
+        _check_range(array, dtype, name)
+    elif not np.can_cast(_standard(array.dtype), _standard(dtype), "same_kind"):
+        raise TypeError(
+            f"{name} must be {dtype} or of a kind that casts to it, got {array.dtype}. "
+            "Convert with astype if that is what you mean."
+        )
+    return array.astype(dtype, copy=False)
+
+
+def _standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float16) if dtype == BFLOAT16 else dtype
+
+
+def _check_range(integers: Array, dtype: np.dtype[Any], name: str) -> None:
+    if not integers.size or np.can_cast(integers.dtype, dtype):
+        return
+    if dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    elif dtype.kind == "b":
+        least, most = 0, 1
+    else:
+        least, most = -int(largest_finite(dtype)), int(largest_finite(dtype))
+    for value in int(integers.min()), int(integers.max()):
+        if not least <= value <= most:
+            raise OverflowError(f"{name} has {value}, which {dtype} cannot hold; use a wider dtype")
+
+
+def broadcast_rows(device: Device, values: Array, keys: Array, row: tuple[int, ...]) -> Array:
+    """`values` as a 2-D array with a row for each key."""
+    if values.shape != keys.shape + row:
+        try:
+            values = device.xp.broadcast_to(values, keys.shape + row)
+        except ValueError:
+            raise ValueError(
+                f"values of shape {values.shape} do not broadcast to {keys.shape + row}, "
+                f"which is the keys' shape {keys.shape} and then the row's {row}"
+            ) from None
+    return values.reshape(keys.size, math.prod(row))
+
+
+def as_factor(
+    device: Device, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], name: str
+) -> Array:
+    """A gradient or weights. These must have exactly their shape: broadcasting would hide a bug."""
+    array = device.asarray(values)
+    if array.dtype != dtype:
+        with np.errstate(over="ignore"):  # the step refuses what became infinite
+            array = cast(device, array, dtype, name)
+    if array.shape != shape and (array.shape != (0,) or math.prod(shape)):
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
+    return array
+
+
+def as_out(device: Device, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    """The caller's output, as an array over the same memory."""
+    array = device.asarray(out) if hasattr(out, "__dlpack__") else None
+    if array is None or str(getattr(out, "device", device.name)) != device.name:
+        raise TypeError(f"out must be an array on {device.name}, got {type(out).__name__}")
+    if array.dtype != dtype:
+        raise TypeError(f"out must be {dtype}, got {array.dtype}")
+    if array.shape != shape:
+        raise ValueError(f"out must have shape {shape}, got {array.shape}")
+    if not array.flags.writeable:
+        raise ValueError("out is read-only; pass an array that can be written")
+    return array

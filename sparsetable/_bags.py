@@ -1,0 +1,88 @@
+"""Bags of keys: checking them, and sending their rows' gradient back to the keys."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsetable._arrays import as_factor
+from sparsetable._checks import one_of
+from sparsetable._store.base import Array, Gradient, Store
+from sparsetable.keys import as_keys
+
+
+class Bags(NamedTuple):
+    keys: Array  # flat
+    offsets: Array
+    mode: str
+    weights: Array | None
+    shape: tuple[int, ...]  # of the result, without the row's
+
+
+def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) -> Bags:
+    device = store.device
+    one_of("mode", mode, ("sum", "mean", "max"))
+    if offsets is not None:
+        offsets = _checked_offsets(offsets, keys)
+        shape: tuple[int, ...] = (len(offsets) - 1,)
+    elif keys.ndim:
+        shape = keys.shape[:-1]
+        offsets = np.arange(math.prod(shape) + 1) * keys.shape[-1]
+    else:
+        raise ValueError("one key is no bag; pass a list of keys, or use lookup")
+    if weights is not None:
+        if mode == "max":
+            raise ValueError("weights go with mode 'sum' or 'mean', not with 'max'")
+        weights = as_factor(device, weights, store.layout.read_dtype, keys.shape, "weights")
+        weights = weights.flatten()
+    return Bags(keys.reshape(-1), device.asarray(offsets), mode, weights, shape)
+
+
+def _checked_offsets(given: Any, keys: Array) -> Array:
+    offsets = as_keys(given, "offsets").copy()  # no other thread can change what was checked
+    if keys.ndim != 1:
+        raise ValueError(f"with offsets, keys must be flat, got shape {keys.shape}")
+    if offsets.ndim != 1 or not offsets.size:
+        raise ValueError(f"offsets must be flat, with one entry more than there are bags: {given}")
+    if offsets[0] != 0 or offsets[-1] != len(keys):
+        raise ValueError(
+            f"offsets must start at 0 and end at len(keys), {len(keys)}; got {offsets[0]} and "
+            f"{offsets[-1]}. They have one entry more than there are bags."
+        )
+    if (falls := offsets[1:] < offsets[:-1]).any():
+        at = falls.argmax()
+        raise ValueError(
+            f"offsets must never fall, got {offsets[at]} then {offsets[at + 1]} at position {at}"
+        )
+    return offsets
+
+
+def pool_with_winners(store: Store, bags: Bags, missing: str) -> tuple[Array, Array]:
+    """Each bag's maximum, and the position that each element is from: -1 in an empty bag."""
+    winners = store.device.xp.full((len(bags.offsets) - 1, store.layout.width), -1, np.int64)
+    return store.pool(bags.keys, bags.offsets, "max", None, missing, winners), winners
+
+
+def bag_gradient(store: Store, bags: Bags, rows: Array, winners: Array | None) -> Gradient:
+    """The keys' gradient, from `rows` with one for each bag. Only "max" needs `winners`."""
+    xp, width = store.device.xp, store.layout.width
+    if winners is not None:
+        terms = xp.zeros((len(bags.keys) + 1, width), rows.dtype)  # -1 lands in the extra row
+        terms[winners, xp.arange(width)] = rows
+        return Gradient(bags.keys, terms[:-1])
+    numbers = store.device.bag_numbers(bags.offsets)
+    if bags.mode == "mean":
+        totals = bag_totals(store, bags, numbers).astype(rows.dtype)
+        with np.errstate(over="ignore", invalid="ignore"):  # the step refuses what is not finite
+            rows = rows / xp.where(totals == 0, np.inf, totals)[:, None]
+    return Gradient(bags.keys, rows, numbers, bags.weights)
+
+
+def bag_totals(store: Store, bags: Bags, numbers: Array) -> Array:
+    """What "mean" divides each bag by: its weights' sum, or its count, without padding."""
+    xp, weights, padding_key = store.device.xp, bags.weights, store.layout.padding_key
+    if padding_key is not None:
+        weights = xp.where(bags.keys == padding_key, 0, 1 if weights is None else weights)
+    if weights is None:
+        return xp.diff(bags.offsets)
+    return xp.bincount(numbers, weights, len(bags.offsets) - 1)

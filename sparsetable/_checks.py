@@ -1,0 +1,34 @@
+"""Checks of single settings. Each returns the plain Python value, or raises naming the setting."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+
+def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not least <= int(value) <= most:
+        bound = f"at least {least:,}" if int(value) < least else f"at most {most:,}"
+        raise ValueError(f"{name} must be {bound}, got {value}")
+    return int(value)
+
+
+def real_number(name: str, value: Any, least: float = -math.inf) -> float:
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    number = float(value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least:g}, got {number}")
+    return number
+
+
+def one_of(name: str, value: Any, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+    return str(value)

@@ -1,0 +1,117 @@
+"""The loops of sparsetable.keys, which visit one Python object at a time."""
+
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.object cimport PyObject
+from cpython.unicode cimport PyUnicode_AsUTF8String
+from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
+
+from sparsetable._store.cpu.intrinsics cimport prefetch
+from sparsetable._store.formulas cimport mix
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+cnp.import_array()
+
+cdef object BOOLS = (bool, np.bool_), xxh3 = xxh3_64_intdigest
+
+
+def are_keys(keys):
+    """Whether `keys` is an array that a kernel can take as it is."""
+    return (
+        type(keys) is cnp.ndarray
+        and cnp.PyArray_TYPE(keys) == cnp.NPY_INT64
+        and cnp.PyArray_ISCARRAY_RO(keys)
+    )
+
+
+cdef inline bint fits(integer, uint64_t* bits) except -1:
+    """Take a Python int in [-2**63, 2**64) by its bits."""
+    cdef int overflow
+    bits[0] = PyLong_AsLongLongAndOverflow(integer, &overflow)
+    if overflow > 0 and integer <= UINT64_MAX:
+        bits[0] = integer
+        return True
+    return not overflow
+
+
+cdef inline object as_int(value):
+    """`value` as a Python int, or None if it is no integer."""
+    if type(value) is int:
+        return value
+    if isinstance(value, BOOLS):
+        return None
+    if isinstance(value, (int, np.integer)):
+        return int(value)
+    if hasattr(value, "__index__") and getattr(value, "ndim", None) == 0:  # an array or tensor
+        return as_int(value.item())
+    return None
+
+
+def from_objects(list values, int64_t[::1] keys):
+    """Fill `keys`. Returns the position of the first value that is no 64-bit integer, or -1."""
+    cdef Py_ssize_t i
+    for i in range(keys.shape[0]):
+        integer = as_int(values[i]) if i < len(values) else None
+        if integer is None or not fits(integer, <uint64_t*>&keys[i]):
+            return i
+    return -1
+
+
+cdef inline uint64_t hash_integer(uint64_t bits, uint64_t salt) noexcept nogil:
+    return mix(bits + salt + 0x9E3779B97F4A7C15ULL)
+
+
+cdef inline bint is_decimal(const char* text, Py_ssize_t length, uint64_t* bits) noexcept:
+    """Whether `text` is exactly what str() gives for an integer in [-2**63, 2**64)."""
+    cdef bint negative = length > 1 and text[0] == b"-"
+    cdef uint64_t digit, value = 0
+    cdef Py_ssize_t i
+    if not 0 < length <= 20 or (length > 1 and text[negative] == b"0"):
+        return False
+    for i in range(negative, length):
+        digit = <unsigned char>text[i] - <uint64_t>48
+        if digit > 9 or (i == 19 and value > (UINT64_MAX - digit) // 10):
+            return False
+        value = value * 10 + digit
+    bits[0] = -value if negative else value
+    return not negative or value <= <uint64_t>1 << 63
+
+
+cdef inline uint64_t hash_bytes(bytes text, uint64_t salt, seed) except? 0:
+    cdef uint64_t bits
+    if is_decimal(PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text), &bits):
+        return hash_integer(bits, salt)
+    return xxh3(text, seed) if salt else xxh3(text)
+
+
+def hash_integers(const int64_t[::1] values, uint64_t salt, int64_t[::1] keys):
+    cdef Py_ssize_t i
+    with nogil:
+        for i in range(keys.shape[0]):
+            keys[i] = hash_integer(values[i], salt)
+
+
+def hash_objects(cnp.ndarray values, uint64_t salt, int64_t[::1] keys):
+    """Fill `keys` from a contiguous object array. Returns the positions that it could not hash."""
+    cdef PyObject** objects = <PyObject**>cnp.PyArray_DATA(values)
+    cdef Py_ssize_t i, n = keys.shape[0]
+    cdef uint64_t bits
+    cdef list others = []
+    cdef object seed = salt
+    for i in range(n):
+        prefetch(objects[min(i + 8, n - 1)])
+        value = <object>objects[i]
+        if isinstance(value, str):
+            keys[i] = hash_bytes(PyUnicode_AsUTF8String(value), salt, seed)
+        elif isinstance(value, bytes):
+            keys[i] = hash_bytes(bytes(value), salt, seed)
+        elif (integer := as_int(value)) is None:
+            others.append(i)
+        elif fits(integer, &bits):
+            keys[i] = hash_integer(bits, salt)
+        else:
+            keys[i] = hash_bytes(b"%d" % integer, salt, seed)
+    return others

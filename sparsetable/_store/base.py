@@ -1,0 +1,257 @@
+"""The interface between the tables' front end and whatever holds their rows.
+
+The front end has checked everything that it passes: keys are contiguous int64 arrays on the store's
+device, and rows are 2-D, of the right dtype and width. A call happens whole or not at all.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from sparsetable._store.lock import Lock
+
+if TYPE_CHECKING:
+    from sparsetable._store.local import LocalStore
+
+Array: TypeAlias = Any  # an array of a device's `xp`
+Chunk: TypeAlias = dict[str, Array]  # the same rows of several columns, by name
+
+MAX_ROWS = 2**32 - 1
+MAX_BATCH = 2**31 - 1
+MAX_WIDTH = 2**24
+# A row's usage is one uint64: the step of its last write above a count that stops at its maximum.
+COUNT_BITS = 24
+MAX_COUNT = 2**COUNT_BITS - 1
+
+
+def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype that arithmetic on `dtype` is done in."""
+    return np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
+
+
+def absent_error(keys: Sequence[int]) -> KeyError:
+    distinct = list(dict.fromkeys(keys))
+    names = ", ".join(map(str, distinct[:10]))
+    more = f" and {len(distinct) - 10:,} more" if len(distinct) > 10 else ""
+    return KeyError(f"not in the table: {names}{more}. Test with has_key, or give get a default.")
+
+
+class FirstValues(NamedTuple):
+    """An absent row is shift + scale * a draw that depends on (seed, key) alone."""
+
+    distribution: str
+    shift: float
+    scale: float
+    seed: int
+
+    @property
+    def largest(self) -> float:
+        """A bound on their magnitude."""
+        low, high = (-6, 6) if self.distribution == "normal" else (0, 1)
+        return max(abs(self.shift + low * self.scale), abs(self.shift + high * self.scale))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a store is made with, and keeps for life."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    first: FirstValues | None = None  # only a store that has them takes steps
+    padding_key: int | None = None  # reads as zeros; the front end keeps it out of writes
+    counted: bool = False  # has the column "usage"
+
+    @cached_property
+    def width(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def read_dtype(self) -> np.dtype[Any]:
+        return self.dtype if self.first is None else widened(self.dtype)
+
+
+class Column(NamedTuple):
+    """Something that a store keeps for each row."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    first: float = 0.0  # what an optimizer's state starts at
+
+
+class Rule(NamedTuple):
+    """One step of an optimizer: a function of formulas.h, and the numbers that it takes."""
+
+    formula: str
+    settings: tuple[float, ...]
+    weight_decay: float = 0.0
+
+
+@dataclass
+class Gradient:
+    """Terms to sum by key: keys[i] gets weights[i] * rows[sources[i]]."""
+
+    keys: Array  # flat; may repeat
+    rows: Array
+    sources: Array | None = None  # None: row i
+    weights: Array | None = None  # None: 1
+    counts: Array | None = None  # the occurrences that each key stands for; None: 1
+    largest: float | None = None  # a bound on any term's magnitude, once a store has found it
+
+    def take(self, positions: Array) -> Gradient:
+        """The terms at `positions`, without copying a row."""
+        return replace(
+            self,
+            keys=self.keys[positions],
+            sources=positions if self.sources is None else self.sources[positions],
+            weights=None if self.weights is None else self.weights[positions],
+            counts=None if self.counts is None else self.counts[positions],
+        )
+
+
+class Device(ABC):
+    """Where arrays live, with the kernels that need no table."""
+
+    name: str
+    xp: ModuleType  # NumPy, or a library with its interface
+
+    @abstractmethod
+    def new_store(self, layout: Layout) -> LocalStore: ...
+
+    @abstractmethod
+    def asarray(self, array: Any) -> Array:
+        """`array` on this device, copied only if it must be."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> np.ndarray[Any, Any]: ...
+
+    @abstractmethod
+    def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:
+        """The distinct keys in order of first appearance, each key's place among them, counts."""
+
+    @abstractmethod
+    def reduce_by_key(self, terms: Gradient, sort: bool = False) -> Gradient:
+        """One term and count for each distinct key, summed in batch order in the widened dtype.
+
+        Keys come in order of first appearance, or sorted. Stepping by the result gives the same
+        bits as stepping by `terms`.
+        """
+
+    @abstractmethod
+    def copy_rows(self, source: Array, index: Array, target: Array | None, gather: bool) -> Array:
+        """target[i] = source[index[i]] if `gather`, else target[index[i]] = source[i], last wins.
+
+        Both are 2-D, of one dtype and width, and do not overlap; `target` has contiguous rows, or
+        for a gather is None. An index that is out of range is skipped. Returns `target`.
+        """
+
+    @abstractmethod
+    def bag_numbers(self, offsets: Array) -> Array:
+        """For each key, the bag that it is in."""
+
+
+class Store(ABC):
+    """Rows by key, in named columns: "keys", "values", "usage" and the optimizer's states.
+
+    `contains`, `find`, `has`, `read`, `pool` and `len` take the lock themselves. For any other
+    call, hold `lock.writing` if it changes the store, and `lock.reading` or `lock.frozen` if not.
+    """
+
+    layout: Layout
+    device: Device
+    lock: Lock
+    columns: dict[str, Column]
+    step: int  # steps taken
+    capacity: int
+    nbytes: int
+    removals: int  # grows whenever rows change places
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    def contains(self, key: int) -> bool:
+        return bool(self.has(self.device.xp.array([key], np.int64))[0])
+
+    @abstractmethod
+    def find(self, keys: Array) -> Array:
+        """Each key's slot, or -1. Slots are dense, and new keys get them in order of appearance."""
+
+    @abstractmethod
+    def has(self, keys: Array) -> Array: ...
+
+    @abstractmethod
+    def read(
+        self, keys: Array, missing: str, out: Array | None = None, found: Array | None = None
+    ) -> Array:
+        """Rows of `layout.read_dtype`, shaped keys.shape + layout.shape; `found` gets `has(keys)`.
+
+        An absent key reads as its first value ("init"), as "zeros", leaves `out` as it is ("keep"),
+        or raises `absent_error` ("error").
+        """
+
+    @abstractmethod
+    def pool(
+        self,
+        keys: Array,
+        offsets: Array,
+        mode: str,
+        weights: Array | None,
+        missing: str,
+        winners: Array | None = None,
+    ) -> Array:
+        """A row for each bag. With "max", `winners` gets the position that each element is from."""
+
+    @abstractmethod
+    def gather(self, keys: Array, names: Sequence[str]) -> Chunk:
+        """Some columns for flat `keys`. An absent key gets each column's `first`."""
+
+    @abstractmethod
+    def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
+        """Set rows, the last duplicate winning; with None, only make the absent ones.
+
+        Returns which positions are the first occurrence of a new key.
+        """
+
+    @abstractmethod
+    def add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
+        """Add to each key's row the sum of its `rows`, which are of the widened dtype."""
+
+    @abstractmethod
+    def check(self, gradient: Gradient, rule: Rule) -> None:
+        """Raise the FloatingPointError that `apply` would."""
+
+    @abstractmethod
+    def apply(self, gradient: Gradient, rule: Rule) -> None:
+        """Take one step, making rows for the absent keys."""
+
+    @abstractmethod
+    def erase(self, keys: Array) -> Array:
+        """Returns the keys that went."""
+
+    @abstractmethod
+    def export(self, names: Sequence[str], size: int, start: int = 0) -> Iterator[Chunk]:
+        """Columns from slot `start` on, `size` rows at a time; good while the lock is held."""
+
+    @abstractmethod
+    def restore(self, chunk: Chunk) -> None:
+        """Write what `export` gave, over any rows with those keys."""
+
+    @abstractmethod
+    def set_states(self, states: dict[str, Column], keep: bool) -> None:
+        """Give the store these columns of optimizer state; afresh, unless `keep` and they exist."""
+
+    @abstractmethod
+    def reserve(self, rows: int) -> None: ...
+
+    @abstractmethod
+    def shrink(self) -> None: ...
+
+    @abstractmethod
+    def clear(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The CPU store: Cython kernels, and the Python that drives them."""

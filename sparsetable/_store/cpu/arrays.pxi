@@ -1,0 +1,125 @@
+# NumPy arrays as the kernels see them. Callers have checked their types and sizes.
+
+cimport numpy as cnp
+from cpython.ref cimport Py_INCREF
+from libc.stdint cimport int64_t
+
+import numpy as np
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        type kind, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, cnp.npy_intp* strides,
+        void* data, int flags, void* parent,
+    )
+
+
+cdef enum:
+    LINE = 64  # bytes in a cache line
+    MAX_AXES = 64
+
+
+cdef struct Matrix:
+    # Each row is contiguous. The stride between rows may be anything, zero too.
+    char* data
+    Py_ssize_t stride
+
+
+cdef inline char* row_at(Matrix matrix, Py_ssize_t i) noexcept nogil:
+    return matrix.data + i * matrix.stride
+
+
+cdef inline Matrix matrix_of(cnp.ndarray array) noexcept:
+    return Matrix(data=cnp.PyArray_BYTES(array), stride=cnp.PyArray_STRIDE(array, 0))
+
+
+cdef cnp.ndarray as_matrix(cnp.ndarray array):
+    """A 2-D array with contiguous, aligned rows: `array` itself if it has them."""
+    cdef bint packed = (
+        cnp.PyArray_DIM(array, 1) <= 1
+        or cnp.PyArray_STRIDE(array, 1) == cnp.PyArray_ITEMSIZE(array)
+    )
+    if packed and cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_ALIGNED):
+        return array
+    if cnp.PyArray_STRIDE(array, 0) == 0:
+        return np.broadcast_to(array[:1].copy(), (<object>array).shape)
+    return array.copy()
+
+
+cdef inline void* data_of(cnp.ndarray array) noexcept:
+    return NULL if array is None else cnp.PyArray_DATA(array)
+
+
+cdef inline int64_t* integers_of(cnp.ndarray array) noexcept:
+    return <int64_t*>data_of(array)
+
+
+cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
+    return (size + LINE - 1) // LINE * LINE
+
+
+cdef inline Py_ssize_t pieces(Py_ssize_t count, Py_ssize_t each) noexcept nogil:
+    return (count + each - 1) // each
+
+
+cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* outer, tuple inner, cnp.dtype dtype):
+    """np.empty(outer + inner, dtype). A large one starts on a cache line, as its rows then do."""
+    cdef cnp.npy_intp shape[MAX_AXES]
+    cdef cnp.npy_intp size
+    cdef double estimate = dtype.itemsize
+    cdef int axis, axes = ndim + len(inner)
+    cdef cnp.ndarray memory = None, array
+    cdef char* data = NULL
+    if axes > MAX_AXES:
+        raise ValueError(f"the result would have {axes} axes; flatten the keys")
+    for axis in range(axes):
+        shape[axis] = outer[axis] if axis < ndim else inner[axis - ndim]
+        estimate *= shape[axis]
+    if 16384 <= estimate < 1e15:
+        size = <cnp.npy_intp>estimate + LINE
+        memory = cnp.PyArray_SimpleNew(1, &size, cnp.NPY_UINT8)
+        data = <char*>whole_lines(<Py_ssize_t>cnp.PyArray_DATA(memory))
+    Py_INCREF(dtype)  # the next call steals a reference
+    array = PyArray_NewFromDescr(
+        cnp.ndarray, dtype, axes, shape, NULL, data, cnp.NPY_ARRAY_WRITEABLE if data else 0, NULL
+    )
+    if data:
+        cnp.set_array_base(array, memory)
+    return array
+
+
+cdef inline cnp.ndarray new_like(cnp.ndarray keys, tuple inner, cnp.dtype dtype):
+    return new_array(cnp.PyArray_NDIM(keys), cnp.PyArray_DIMS(keys), inner, dtype)
+
+
+cdef inline cnp.ndarray new_rows(cnp.npy_intp count, tuple inner, cnp.dtype dtype):
+    return new_array(1, &count, inner, dtype)
+
+
+cdef cnp.dtype BOOL = np.dtype(bool), BYTE = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
+
+
+cdef struct Scratch:
+    # Working memory, in one share for each thread.
+    char* data
+    Py_ssize_t share
+
+
+cdef cnp.ndarray new_scratch(Scratch* scratch, Py_ssize_t share, int threads):
+    """Point `scratch` at new memory, which lasts as long as the array that is returned."""
+    scratch.share = whole_lines(share)
+    cdef cnp.ndarray memory = new_rows(scratch.share * threads, (), BYTE)
+    scratch.data = cnp.PyArray_BYTES(memory)
+    return memory
+
+
+cdef inline char* share_of(Scratch scratch, int thread) noexcept nogil:
+    return scratch.data + thread * scratch.share
+
+
+cdef inline void* carve(char** memory, Py_ssize_t size) noexcept nogil:
+    """Take whole cache lines for `size` bytes from the front of `memory`."""
+    memory[0] += whole_lines(size)
+    return memory[0] - whole_lines(size)

@@ -1,0 +1,67 @@
+# Gathering and scattering the rows of plain arrays.
+
+from cpython.pystate cimport PyThreadState
+from libc.stdint cimport int64_t, uint64_t
+
+
+cdef struct Copy:
+    Matrix source, target
+    Py_ssize_t n, chunk, nbytes
+    uint64_t height  # of the indexed side. Indices are checked again, since a thread may race.
+    const int64_t* index
+    const Groups* groups
+
+
+cdef void gather_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
+    cdef Copy job = (<Copy*>context)[0]
+    cdef Py_ssize_t i, start = task * job.chunk, ahead = rows_ahead(job.nbytes)
+    cdef uint64_t row
+    for i in range(start, min(start + job.chunk, job.n)):
+        if i + ahead < job.n:
+            prefetch_row(row_at(job.source, job.index[i + ahead]), job.nbytes)
+        row = job.index[i]
+        if row < job.height:
+            copy_row(row_at(job.target, i), row_at(job.source, row), job.nbytes)
+
+
+cdef void scatter_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
+    cdef Copy job = (<Copy*>context)[0]
+    cdef Part part = job.groups.part[p]
+    cdef Py_ssize_t g, ahead = rows_ahead(2 * job.nbytes)
+    first_to_last(&part)
+    for g in range(part.groups):
+        part.slots[g] = key_of(job.groups.seed, part.hashes[g])
+    for g in range(part.groups):
+        if g + ahead < part.groups:
+            prefetch_row(row_at(job.target, part.slots[g + ahead]), job.nbytes)
+            prefetch_row(row_at(job.source, part.first[g + ahead]), job.nbytes)
+        if <uint64_t>part.slots[g] < job.height:
+            copy_row(
+                row_at(job.target, part.slots[g]), row_at(job.source, part.first[g]), job.nbytes
+            )
+
+
+def copy_rows(
+    cnp.ndarray source not None, cnp.ndarray index not None, cnp.ndarray target, bint gather
+):
+    """target[i] = source[index[i]] if `gather`, else target[index[i]] = source[i]."""
+    cdef Copy job
+    cdef Batch batch
+    cdef PyThreadState* state
+    source = as_matrix(source)
+    job.n, job.index = cnp.PyArray_SIZE(index), integers_of(index)
+    if target is None:
+        target = new_rows(job.n, (cnp.PyArray_DIM(source, 1),), source.dtype)
+    job.source, job.target = matrix_of(source), matrix_of(target)
+    job.nbytes = cnp.PyArray_DIM(source, 1) * cnp.PyArray_ITEMSIZE(source)
+    job.height, job.chunk = cnp.PyArray_DIM(source if gather else target, 0), chunk_for(job.nbytes)
+    cdef Py_ssize_t work = job.n * (LINE + job.nbytes)
+    if gather:
+        state = release_gil(work)
+        run(gather_task, &job, pieces(job.n, job.chunk), threads_for(work))
+        restore_gil(state)
+    else:
+        batch = group(NULL, index, None, job.nbytes)
+        job.groups = &batch.job
+        run_parts(scatter_task, &job, job.groups)
+    return target

@@ -1,0 +1,51 @@
+"""The CPU as a device."""
+
+import sys
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from sparsetable._store.base import Array, Device, Gradient, Layout, widened
+from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.cpu.store import CpuStore
+
+
+class Cpu(Device):
+    name = "cpu"
+    xp = np
+
+    def new_store(self, layout: Layout) -> CpuStore:
+        return CpuStore(layout, self)
+
+    def asarray(self, array: Any) -> Array:
+        if type(array) is np.ndarray:
+            return array
+        torch = sys.modules.get("torch")
+        if torch is not None and isinstance(array, torch.Tensor):
+            if array.dtype == torch.bfloat16:  # NumPy does not know it
+                return array.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+            return array.numpy(force=True)
+        return np.asarray(array)
+
+    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
+        return np.asarray(array)
+
+    def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:
+        return kernels.distinct(keys, counts)
+
+    def reduce_by_key(self, terms: Gradient, sort: bool = False) -> Gradient:
+        rows = terms.rows.astype(widened(terms.rows.dtype), copy=False)
+        keys, sums, counts = kernels.reduce_by_key(
+            terms.keys, rows, terms.sources, terms.weights, terms.counts, sort
+        )
+        return Gradient(keys, sums, counts=counts)
+
+    def copy_rows(self, source: Array, index: Array, target: Array | None, gather: bool) -> Array:
+        return kernels.copy_rows(source, index, target, gather)
+
+    def bag_numbers(self, offsets: Array) -> Array:
+        return kernels.bag_numbers(offsets)
+
+
+CPU = Cpu()

@@ -1,0 +1,229 @@
+# The index: from a key's hash to its slot.
+#
+# A bucket is one cache line of five entries; a full bucket spills into the next. The hash is a
+# bijection, so equal hashes mean equal keys and no key is reserved. A hash's home is
+# hash * size / 2**64, which keeps hashes in order. So the index grows in place, a little with each
+# insert: hashes above `cursor` have moved up to their homes in the new size, the others not yet.
+
+from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
+
+from sparsetable._store.cpu.buffer cimport HUGE_PAGE
+from sparsetable._store.cpu.intrinsics cimport lowest_bit, match_five, multiply_high, prefetch
+from sparsetable._store.formulas cimport mix, unmix
+
+
+cdef extern from "Python.h" nogil:
+    void Py_FatalError(const char* message)
+
+
+cdef enum:
+    ENTRIES = 5
+    CHUNK = 512  # keys that one probe takes
+    AHEAD = 24  # keys between a prefetch and its use
+    PACE = 8  # buckets moved for each key that is added
+    STRIDE = 256  # buckets moved at a time
+    # At the highest load, and with a seed that keys cannot know, the chance of spilling past
+    # either bound is below 1e-50.
+    SPARE = 64  # buckets after the last home
+    LONGEST_RUN = 1024  # full buckets in a row
+
+
+cdef struct Bucket:
+    uint64_t hashes[ENTRIES]
+    uint32_t slots[ENTRIES]
+    uint32_t count
+
+
+cdef struct Index:
+    Bucket* buckets
+    uint64_t seed, size, old_size, cursor
+
+
+cdef inline uint64_t hash_of(uint64_t seed, int64_t key) noexcept nogil:
+    return mix(<uint64_t>key ^ seed)
+
+
+cdef inline int64_t key_of(uint64_t seed, uint64_t hash) noexcept nogil:
+    return unmix(hash) ^ seed
+
+
+cdef inline Bucket* home(const Index* index, uint64_t hash) noexcept nogil:
+    cdef uint64_t moved = -<uint64_t>(hash > index.cursor)
+    return index.buckets + multiply_high(hash, index.size & moved | index.old_size & ~moved)
+
+
+cdef inline Bucket* last_bucket(const Index* index) noexcept nogil:
+    return index.buckets + index.size + SPARE - 1
+
+
+cdef inline unsigned matches(const Bucket* bucket, uint64_t hash) noexcept nogil:
+    return match_five(bucket.hashes, hash) & ((1u << (bucket.count & 7)) - 1)
+
+
+cdef inline bint look(
+    const Bucket* bucket, uint64_t hash, int64_t rows, int64_t* slot
+) noexcept nogil:
+    """Write the slot, or -1, without a branch. True if the search goes on in the next bucket."""
+    cdef unsigned found = matches(bucket, hash)
+    cdef int64_t candidate = bucket.slots[lowest_bit(found | 1 << (ENTRIES - 1))]
+    # A mapped index may be damaged, so its slots are checked.
+    slot[0] = candidate | -<int64_t>((found == 0) | (candidate >= rows))
+    return (found == 0) & (bucket.count == ENTRIES)
+
+
+cdef void probe(
+    const Index* shared, const uint64_t* hashes, Py_ssize_t n, int64_t rows, int64_t* slots
+) noexcept nogil:
+    """Find up to CHUNK hashes. Those that spilled wait for a later round, their line on its way."""
+    cdef Index index = shared[0]
+    cdef Bucket* at[CHUNK + AHEAD]
+    cdef int pending[CHUNK]
+    cdef Py_ssize_t i, j, count, waiting = 0, rounds = 0
+    cdef bint more
+    for i in range(n):
+        at[i] = home(&index, hashes[i])
+    for i in range(min(n, AHEAD)):
+        prefetch(at[i])
+    for i in range(AHEAD):
+        at[n + i] = index.buckets
+    for i in range(n):
+        prefetch(at[i + AHEAD])
+        more = look(at[i], hashes[i], rows, &slots[i])
+        prefetch(at[i] + more)
+        pending[waiting] = i
+        waiting += more
+    while waiting and rounds < LONGEST_RUN:
+        count, waiting, rounds = waiting, 0, rounds + 1
+        for j in range(count):
+            i = pending[j]
+            at[i] += at[i] < last_bucket(&index)
+            more = look(at[i], hashes[i], rows, &slots[i])
+            prefetch(at[i] + more)
+            pending[waiting] = i
+            waiting += more
+
+
+cdef inline void find_keys(
+    const Index* index, const int64_t* keys, Py_ssize_t n, int64_t rows, int64_t* slots
+) noexcept nogil:
+    """The slots of up to CHUNK keys, -1 for those that are absent."""
+    cdef uint64_t hashes[CHUNK]
+    cdef uint64_t seed = index.seed
+    cdef Py_ssize_t i
+    for i in range(n):
+        hashes[i] = hash_of(seed, keys[i])
+    probe(index, hashes, n, rows, slots)
+
+
+cdef inline Bucket* locate(const Index* index, uint64_t hash) noexcept nogil:
+    """The bucket that holds `hash`, or the one at which the search for it ends."""
+    cdef Bucket* bucket = home(index, hash)
+    while not matches(bucket, hash) and bucket.count == ENTRIES and bucket < last_bucket(index):
+        bucket += 1
+    return bucket
+
+
+cdef inline bint place_before(
+    Bucket* bucket, const Bucket* end, uint64_t hash, uint32_t slot
+) noexcept nogil:
+    """Add an entry at `bucket` or after it. False if there is no room before `end`."""
+    cdef uint32_t count
+    while bucket < end:
+        count = bucket.count
+        if count < ENTRIES:
+            bucket.hashes[count], bucket.slots[count], bucket.count = hash, slot, count + 1
+            return True
+        bucket += 1
+    return False
+
+
+cdef inline void place(const Index* index, uint64_t hash, uint32_t slot) noexcept nogil:
+    if not place_before(home(index, hash), last_bucket(index), hash, slot):
+        Py_FatalError("sparsetable: the index overflowed")
+
+
+cdef inline void take_out(Bucket* bucket, int entry) noexcept nogil:
+    bucket.count -= 1
+    bucket.hashes[entry] = bucket.hashes[bucket.count]
+    bucket.slots[entry] = bucket.slots[bucket.count]
+
+
+cdef inline int64_t remove(const Index* index, uint64_t hash) noexcept nogil:
+    """Drop an entry and return its slot, or -1. Spilled entries move back, so no mark is left."""
+    cdef Bucket* hole = locate(index, hash)
+    cdef Bucket* later = hole
+    cdef unsigned found = matches(hole, hash)
+    cdef bint spills = hole.count == ENTRIES
+    cdef int entry
+    if not found:
+        return -1
+    cdef int64_t slot = hole.slots[lowest_bit(found)]
+    take_out(hole, lowest_bit(found))
+    while spills:
+        later += 1
+        spills, found = later.count == ENTRIES, 0
+        for entry in range(ENTRIES):
+            found |= (home(index, later.hashes[entry]) <= hole) << entry
+        found &= (1u << later.count) - 1
+        if found:
+            entry = lowest_bit(found)
+            place_before(hole, later, later.hashes[entry], later.slots[entry])
+            take_out(later, entry)
+            hole = later
+    return slot
+
+
+cdef inline bint is_crowded(uint64_t size, Py_ssize_t rows) noexcept nogil:
+    return 4 * <uint64_t>rows > 15 * size
+
+
+cdef uint64_t size_for(Py_ssize_t rows) noexcept nogil:
+    """Three rows a bucket, 21 bytes each; a small index can afford half that load."""
+    cdef uint64_t page = HUGE_PAGE // sizeof(Bucket)
+    cdef uint64_t length = max(rows // 3, min(rows * 2 // 3, 1 << 18)) + 1 + SPARE
+    if length >= 8 * page:
+        length -= length % page
+    return length - SPARE
+
+
+cdef void move_some(Index* index) noexcept nogil:
+    """Lower the cursor by STRIDE buckets: empty them, and put their entries where they now go."""
+    cdef uint64_t hashes[(STRIDE + LONGEST_RUN) * ENTRIES]
+    cdef uint32_t slots[(STRIDE + LONGEST_RUN) * ENTRIES]
+    cdef Bucket* bucket
+    cdef Bucket* last = home(index, index.cursor)
+    cdef Py_ssize_t i, n = 0
+    while last.count == ENTRIES:
+        last += 1
+    if multiply_high(index.cursor, index.old_size) <= STRIDE:
+        index.cursor, index.old_size = 0, index.size
+    else:
+        index.cursor -= UINT64_MAX // index.old_size * STRIDE
+    bucket = home(index, index.cursor)
+    if last - bucket >= STRIDE + LONGEST_RUN:
+        Py_FatalError("sparsetable: the index overflowed")
+    while bucket <= last:
+        memcpy(&hashes[n], bucket.hashes, sizeof(bucket.hashes))
+        memcpy(&slots[n], bucket.slots, sizeof(bucket.slots))
+        n += bucket.count
+        memset(bucket, 0, sizeof(Bucket))
+        bucket += 1
+    cdef Index local = index[0]
+    for i in range(n):
+        place(&local, hashes[i], slots[i])
+
+
+cdef void keep_moving(Index* index, Py_ssize_t buckets) noexcept nogil:
+    while buckets > 0 and index.old_size != index.size:
+        move_some(index)
+        buckets -= STRIDE
+
+
+cdef void place_all(const Index* index, const int64_t* keys, Py_ssize_t n) noexcept nogil:
+    """Fill an empty index: keys[i] gets slot i."""
+    cdef Py_ssize_t i
+    for i in range(n):
+        if i + AHEAD < n:
+            prefetch(home(index, hash_of(index.seed, keys[i + AHEAD])))
+        place(index, hash_of(index.seed, keys[i]), i)

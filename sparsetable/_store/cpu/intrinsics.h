@@ -1,0 +1,98 @@
+// What Cython cannot say: vector instructions, prefetches and the floating-point mode.
+#pragma once
+
+#include <cstdint>
+
+#include "formulas.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+namespace st {
+
+ST_FN void prefetch(const void* address) { __builtin_prefetch(address); }
+ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
+ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
+ST_FN uint64_t multiply_high(uint64_t a, uint64_t b) { return (__uint128_t)a * b >> 64; }
+
+// Bit i is set if words[i] == word, for five words at the start of 64 readable bytes.
+ST_FN unsigned match_five(const uint64_t* words, uint64_t word) {
+#if defined(__AVX512F__)
+  return _mm512_cmpeq_epi64_mask(_mm512_loadu_si512(words), _mm512_set1_epi64(word)) & 31;
+#elif defined(__AVX2__)
+  __m256i four = _mm256_loadu_si256((const __m256i*)words);
+  four = _mm256_cmpeq_epi64(four, _mm256_set1_epi64x(word));
+  return _mm256_movemask_pd(_mm256_castsi256_pd(four)) | (words[4] == word) << 4;
+#else
+  return (words[0] == word) | (words[1] == word) << 1 | (words[2] == word) << 2 |
+         (words[3] == word) << 3 | (words[4] == word) << 4;
+#endif
+}
+
+#if defined(__AVX512F__)
+enum { VECTOR = 64 };
+#elif defined(__AVX2__)
+enum { VECTOR = 32 };
+#else
+enum { VECTOR = 16 };
+#endif
+
+// to += weight * row, over one vector of BYTES.
+template <int BYTES, class T> ST_FN void add_bytes(T* to, const T* row, T weight) {
+  typedef T vector __attribute__((vector_size(BYTES), aligned(1), may_alias));
+  *(vector*)to += weight * *(const vector*)row;
+}
+template <class T> ST_FN void add_vector(T* to, T* row, T w) { add_bytes<VECTOR>(to, row, w); }
+template <class T> ST_FN void add_16_bytes(T* to, T* row, T w) { add_bytes<16>(to, row, w); }
+
+// Convert FLOAT16_LANES elements. Without the instructions, the loops of formulas.h do it all.
+#if defined(__AVX512F__)
+enum { FLOAT16_LANES = 16 };
+ST_FN void widen_vector(float* to, const u16* row) {
+  _mm512_storeu_ps(to, _mm512_maskz_cvtph_ps(-1, _mm256_loadu_si256((const __m256i*)row)));
+}
+ST_FN void narrow_vector(u16* to, const float* row) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_maskz_cvtps_ph(-1, _mm512_loadu_ps(row), 0));
+}
+#elif defined(__F16C__)
+enum { FLOAT16_LANES = 8 };
+ST_FN void widen_vector(float* to, const u16* row) {
+  _mm256_storeu_ps(to, _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)row)));
+}
+ST_FN void narrow_vector(u16* to, const float* row) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(_mm256_loadu_ps(row), 0));
+}
+#else
+enum { FLOAT16_LANES = 0 };
+ST_FN void widen_vector(float*, const u16*) {}
+ST_FN void narrow_vector(u16*, const float*) {}
+#endif
+
+// A thread's floating-point mode. torch.set_flush_denormal changes it for one thread alone.
+#if defined(__x86_64__)
+ST_FN uint64_t float_mode() { return _mm_getcsr(); }
+ST_FN void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
+ST_FN uint64_t ieee_mode(uint64_t mode) { return mode & ~0xe040; }
+#elif defined(__aarch64__)
+ST_FN uint64_t float_mode() { uint64_t m; __asm__ volatile("mrs %0, fpcr" : "=r"(m)); return m; }
+ST_FN void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+ST_FN uint64_t ieee_mode(uint64_t mode) { return mode & ~0x1c00000; }
+#else
+ST_FN uint64_t float_mode() { return 0; }
+ST_FN void set_float_mode(uint64_t) {}
+ST_FN uint64_t ieee_mode(uint64_t mode) { return mode; }
+#endif
+
+// The best build of the kernels that this processor runs: 0 baseline, 1 AVX2, 2 AVX-512.
+ST_FN int instruction_level() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return 0;
+  return 1 + (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+              __builtin_cpu_supports("avx512vl"));
+#else
+  return 0;
+#endif
+}
+
+}  // namespace st

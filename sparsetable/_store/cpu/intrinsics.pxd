@@ -1,0 +1,21 @@
+from libc.stdint cimport uint16_t, uint64_t
+
+
+cdef extern from "intrinsics.h" namespace "st" nogil:
+    const Py_ssize_t VECTOR, FLOAT16_LANES
+
+    void prefetch(const void* address)
+    int lowest_bit(uint64_t x)
+    int count_bits(uint64_t x)
+    uint64_t multiply_high(uint64_t a, uint64_t b)
+    unsigned match_five(const uint64_t* words, uint64_t word)
+
+    void add_vector[T](T* to, T* row, T weight)
+    void add_16_bytes[T](T* to, T* row, T weight)
+    void widen_vector(float* to, const uint16_t* row)
+    void narrow_vector(uint16_t* to, const float* row)
+
+    uint64_t float_mode()
+    void set_float_mode(uint64_t mode)
+    uint64_t ieee_mode(uint64_t mode)
+    int instruction_level()

@@ -1,0 +1,1 @@
+from sparsetable._store.cpu.isa_baseline import *  # noqa: F403

@@ -1,0 +1,113 @@
+# Reducing each bag of keys to one row, with no array of the rows in between.
+
+from libc.stdint cimport int64_t
+from libc.string cimport memset
+
+
+cdef enum Pooling:
+    SUM
+    MEAN
+    MAX
+
+
+cdef dict POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
+
+
+cdef struct Pool:
+    Read read  # `rows` has one row for each bag
+    const int64_t* offsets
+    const void* weights
+    Py_ssize_t bags, tasks
+    Pooling pooling
+    Scratch scratch  # one row
+    int64_t* winners  # output, or NULL: for each element of a max, its key's position
+
+
+cdef Py_ssize_t first_bag(const Pool* job, Py_ssize_t task) noexcept nogil:
+    """Where a task starts, when each gets an equal share of keys plus bags."""
+    cdef Py_ssize_t middle, low = 0, high = job.bags
+    while low < high:
+        middle = (low + high) // 2
+        if job.offsets[middle] + middle < task * job.read.chunk:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef void pool_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
+    cdef Pool* job = <Pool*>context
+    cdef Py_ssize_t start = first_bag(job, task), stop = first_bag(job, task + 1)
+    if job.read.table.row.element == FLOAT64:
+        pool_bags(job, start, stop, <double*>share_of(job.scratch, thread))
+    else:
+        pool_bags(job, start, stop, <float*>share_of(job.scratch, thread))
+
+
+cdef void pool_bags(Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare) noexcept nogil:
+    cdef const Table* table = job.read.table
+    cdef const int64_t* keys = job.read.keys
+    cdef const real* weights = <const real*>job.weights
+    cdef Matrix values = table.columns[VALUES]
+    cdef Row row = table.row
+    cdef Pooling pooling = job.pooling
+    cdef int64_t slots[CHUNK]
+    cdef Py_ssize_t ahead = rows_ahead(row.nbytes), end = job.offsets[stop]
+    cdef Py_ssize_t bag, i, j, at = 0, known = 0
+    cdef real* to = <real*>job.read.rows + start * row.width
+    cdef real* source
+    cdef real weight
+    cdef double total
+    memset(to, 0, (stop - start) * row.width * sizeof(real))
+    for bag in range(start, stop):
+        total = 0
+        for i in range(job.offsets[bag], job.offsets[bag + 1]):
+            if at == known:
+                at, known = 0, min(<Py_ssize_t>CHUNK, end - i)
+                find_keys(&table.index, keys + i, known, table.size, slots)
+                for j in range(min(known, ahead)):
+                    prefetch_row(row_at(values, max(slots[j], 0)), row.nbytes)
+            if at + ahead < known:
+                prefetch_row(row_at(values, max(slots[at + ahead], 0)), row.nbytes)
+            at += 1
+            source = <real*>row_at(values, slots[at - 1])
+            if slots[at - 1] < 0:
+                if is_padding(table, keys[i]):
+                    continue
+                source = spare
+                read_absent(&job.read, keys[i], <char*>spare, row.width * sizeof(real))
+            elif is_half(row.element):
+                load_row(spare, source, row)
+                source = spare
+            weight = weights[i] if weights else 1
+            if pooling == MAX:
+                keep_larger(job, bag, i, to, source, total == 0)
+            else:
+                add_row(to, source, weight, row.width)
+            total += weight
+        if pooling == MEAN:
+            divide(to, <real>total, row.width)
+        to += row.width
+
+
+cdef inline void keep_larger(
+    const Pool* job, Py_ssize_t bag, Py_ssize_t position, real* to, const real* source, bint first
+) noexcept nogil:
+    """A NaN wins, as in np.max; otherwise the first of equals."""
+    cdef Py_ssize_t j, width = job.read.table.row.width
+    cdef int64_t* winners = job.winners + bag * width
+    if job.winners:
+        for j in range(width):
+            winners[j] = position if first | beats(source[j], to[j]) else winners[j]
+    for j in range(width):
+        to[j] = source[j] if first | beats(source[j], to[j]) else to[j]
+
+
+cdef inline bint beats(real value, real best) noexcept nogil:
+    return (not value <= best) & (best == best)
+
+
+cdef inline void divide(real* row, real total, Py_ssize_t width) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(width):
+        row[j] = row[j] / total if total != 0 else 0

@@ -1,0 +1,214 @@
+# Visitors that copy, convert and add one row, by its element type.
+
+cimport numpy as cnp
+from libc.math cimport INFINITY
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.string cimport memcpy
+
+from sparsetable._store.cpu.intrinsics cimport (
+    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, narrow_vector, prefetch, widen_vector
+)
+from sparsetable._store.formulas cimport (
+    dither_bfloat16, dither_float16, from_bfloat16, from_float16, noise, to_bfloat16, to_float16
+)
+
+
+cdef enum Element:
+    # A signed integer adds like an unsigned one, and a complex number like two floats.
+    FLAG
+    INT8
+    INT16
+    INT32
+    INT64_
+    FLOAT16
+    BFLOAT16
+    FLOAT32
+    FLOAT64
+
+
+ctypedef fused real:
+    float
+    double
+
+
+ctypedef fused number:
+    uint8_t
+    uint16_t
+    uint32_t
+    uint64_t
+    float
+    double
+
+
+cdef struct Row:
+    Element element
+    Py_ssize_t width, nbytes
+
+
+cdef dict ELEMENTS = {
+    "b1": FLAG, "i1": INT8, "i2": INT16, "i4": INT32, "i8": INT64_,
+    "u1": INT8, "u2": INT16, "u4": INT32, "u8": INT64_,
+    "f2": FLOAT16, "f4": FLOAT32, "f8": FLOAT64, "c8": FLOAT32, "c16": FLOAT64,
+}
+cdef dict elements_seen = {}
+
+
+cdef Row row_of(cnp.dtype dtype, Py_ssize_t width) except *:
+    element = elements_seen.get(dtype)
+    if element is None:
+        element = BFLOAT16 if dtype.name == "bfloat16" else ELEMENTS[dtype.str[1:]]
+        elements_seen[dtype] = element
+    cdef Py_ssize_t parts = 2 if dtype.kind == b"c" else 1
+    return Row(element=element, width=width * parts, nbytes=width * dtype.itemsize)
+
+
+cdef inline bint is_half(Element element) noexcept nogil:
+    return element == FLOAT16 or element == BFLOAT16
+
+
+cdef inline Row widened(Row row) noexcept nogil:
+    """The row that arithmetic is done in."""
+    if is_half(row.element):
+        return Row(element=FLOAT32, width=row.width, nbytes=4 * row.width)
+    return row
+
+
+cdef inline Py_ssize_t rows_ahead(Py_ssize_t nbytes) noexcept nogil:
+    """How many rows to prefetch, so that about the same number of lines is always on its way."""
+    return max(2, min(32, 3072 // (nbytes + 1)))
+
+
+cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes) noexcept nogil:
+    # The processor's own prefetcher takes over on a long row.
+    cdef Py_ssize_t at = LINE
+    prefetch(row)
+    while at < min(nbytes, 16 * LINE):
+        prefetch(row + at)
+        at += LINE
+    if nbytes % LINE:
+        prefetch(row + nbytes - 1)
+
+
+cdef inline void copy_ends(
+    char* to, const char* row, Py_ssize_t nbytes, Py_ssize_t piece
+) noexcept nogil:
+    memcpy(to, row, piece)
+    memcpy(to + nbytes - piece, row + nbytes - piece, piece)
+
+
+cdef inline void copy_row(void* target, const void* source, Py_ssize_t nbytes) noexcept nogil:
+    """memcpy, in pieces of constant size, which compile to single moves."""
+    cdef char* to = <char*>target
+    cdef const char* row = <const char*>source
+    cdef Py_ssize_t at = 0
+    if nbytes >= 64:
+        while at < nbytes - 64:
+            memcpy(to + at, row + at, 64)
+            at += 64
+        memcpy(to + nbytes - 64, row + nbytes - 64, 64)
+    elif nbytes >= 32:
+        copy_ends(to, row, nbytes, 32)
+    elif nbytes >= 16:
+        copy_ends(to, row, nbytes, 16)
+    elif nbytes >= 8:
+        copy_ends(to, row, nbytes, 8)
+    elif nbytes >= 4:
+        copy_ends(to, row, nbytes, 4)
+    elif nbytes >= 2:
+        copy_ends(to, row, nbytes, 2)
+    elif nbytes:
+        to[0] = row[0]
+
+
+cdef inline void add_row(number* to, number* row, number weight, Py_ssize_t width) noexcept nogil:
+    """to += weight * row"""
+    cdef Py_ssize_t j = 0, lanes = VECTOR // sizeof(number), few = 16 // sizeof(number)
+    while j + lanes <= width:
+        add_vector(to + j, row + j, weight)
+        j += lanes
+    if j == width:
+        return
+    while j + few <= width:
+        add_16_bytes(to + j, row + j, weight)
+        j += few
+    for j in range(j, min(width, j + few - 1)):
+        to[j] += weight * row[j]
+
+
+cdef inline void widen(
+    float* to, const uint16_t* row, Py_ssize_t width, Element element
+) noexcept nogil:
+    cdef Py_ssize_t j = 0
+    if element == BFLOAT16:
+        for j in range(width):
+            to[j] = from_bfloat16(row[j])
+        return
+    while FLOAT16_LANES and j + FLOAT16_LANES <= width:
+        widen_vector(to + j, row + j)
+        j += FLOAT16_LANES
+    for j in range(j, width):
+        to[j] = from_float16(row[j])
+
+
+cdef inline void narrow(
+    uint16_t* to, const float* row, Py_ssize_t width, Element element
+) noexcept nogil:
+    """Round to the nearest half-precision number."""
+    cdef Py_ssize_t j = 0
+    if element == BFLOAT16:
+        for j in range(width):
+            to[j] = to_bfloat16(row[j])
+        return
+    while FLOAT16_LANES and j + FLOAT16_LANES <= width:
+        narrow_vector(to + j, row + j)
+        j += FLOAT16_LANES
+    for j in range(j, width):
+        to[j] = to_float16(row[j])
+
+
+cdef inline void dither(
+    uint16_t* to, float* row, Py_ssize_t width, Element element, uint64_t stream
+) noexcept nogil:
+    """Round stochastically. This may overwrite `row`."""
+    cdef uint32_t j
+    if element == BFLOAT16:
+        for j in range(<uint32_t>width):
+            to[j] = dither_bfloat16(row[j], noise(stream, j))
+    else:
+        for j in range(<uint32_t>width):
+            row[j] = dither_float16(row[j], noise(stream, j))
+        narrow(to, row, width, FLOAT16)
+
+
+cdef inline void load_row(void* to, const void* stored, Row row) noexcept nogil:
+    """Copy a stored row as `widened(row)`."""
+    if is_half(row.element):
+        widen(<float*>to, <const uint16_t*>stored, row.width, row.element)
+    else:
+        copy_row(to, stored, row.nbytes)
+
+
+cdef double magnitude(const void* data, Py_ssize_t n, Element element) noexcept nogil:
+    """np.abs(data).max(), with infinity for a NaN. Floats order as their bits do."""
+    cdef uint16_t top16 = 0
+    cdef uint32_t top32 = 0
+    cdef uint64_t top64 = 0
+    cdef float single
+    cdef double top
+    cdef Py_ssize_t i
+    if element == FLOAT32:
+        for i in range(n):
+            top32 = max(top32, <uint32_t>((<const uint32_t*>data)[i] << 1))
+        top32 >>= 1
+        memcpy(&single, &top32, 4)
+        top = single
+    elif element == FLOAT64:
+        for i in range(n):
+            top64 = max(top64, (<const uint64_t*>data)[i] << 1)
+        top64 >>= 1
+        memcpy(&top, &top64, 8)
+    else:
+        for i in range(n):
+            top16 = max(top16, <uint16_t>((<const uint16_t*>data)[i] << 1))
+        top = from_float16(top16 >> 1) if element == FLOAT16 else from_bfloat16(top16 >> 1)
+    return top if top == top else INFINITY

@@ -1,0 +1,292 @@
+# One optimizer step, and `add`.
+#
+# Rows are copied a few at a time into a tile, where a rule runs as one flat loop that vectorises at
+# any width. A trial does all of it but copy the tile back.
+
+from cpython.pystate cimport PyThreadState
+from libc.stdint cimport int64_t, uint16_t
+from libc.string cimport memset
+
+from sparsetable._store.formulas cimport adagrad_rate, adam, decayed, ftrl, momentum, sgd
+
+
+cdef enum Formula:
+    ADD
+    SGD
+    MOMENTUM
+    ADAGRAD
+    ROWWISE_ADAGRAD
+    ADAM
+    FTRL
+
+
+cdef dict FORMULAS = {
+    "sgd": SGD, "momentum": MOMENTUM, "adagrad": ADAGRAD, "rowwise_adagrad": ROWWISE_ADAGRAD,
+    "adam": ADAM, "ftrl": FTRL,
+}
+
+
+cdef enum:
+    TILE = 256  # elements, or one row if that is longer
+    LANES = 16  # of a sum of squares. Fixed, so that its bits are the same everywhere.
+
+
+cdef struct Outcome:
+    # The largest magnitudes that a thread computed, and in a trial the first position to overflow.
+    double value, state
+    int64_t culprit
+
+
+cdef struct Update:
+    const Table* table
+    const Groups* groups
+    Terms terms
+    Formula formula
+    double settings[5]  # in the order that the formula takes them
+    double weight_decay
+    double limit  # a trial's largest allowed value; zero if this is no trial
+    Py_ssize_t tile_rows, tile_bytes
+    Scratch sums, tiles, outcomes
+
+
+cdef inline real mean_square(const real* row, Py_ssize_t width) noexcept nogil:
+    cdef real lanes[LANES]
+    cdef Py_ssize_t j, start = 0
+    for j in range(LANES):
+        lanes[j] = 0
+    while start + LANES <= width:
+        for j in range(LANES):
+            lanes[j] += row[start + j] * row[start + j]
+        start += LANES
+    for j in range(width - start):
+        lanes[j] += row[start + j] * row[start + j]
+    add_row(&lanes[0], &lanes[8], 1, 8)
+    add_row(&lanes[0], &lanes[4], 1, 4)
+    return ((lanes[0] + lanes[2]) + (lanes[1] + lanes[3])) / <real>width
+
+
+cdef void run_formula(
+    const Update* job, real* w, real* g, real* s, real* t, Py_ssize_t rows
+) noexcept nogil:
+    """Step the values `w` and their states `s` and `t` by the gradients `g`."""
+    cdef Py_ssize_t j, width = job.table.row.width, n = rows * width
+    cdef real lr = job.settings[0], decay = job.weight_decay
+    cdef real a = job.settings[1], b = job.settings[2], c = job.settings[3], d = job.settings[4]
+    for j in range(n if decay else 0):
+        g[j] = decayed(w[j], g[j], decay)
+    if job.formula == ADD:
+        add_row(w, g, 1, n)
+    elif job.formula == SGD:
+        for j in range(n):
+            w[j] = sgd(w[j], g[j], lr)
+    elif job.formula == MOMENTUM:
+        for j in range(n):
+            w[j] = momentum(w[j], g[j], &s[j], lr, a, b != 0)
+    elif job.formula == ADAGRAD:
+        for j in range(n):
+            w[j] = sgd(w[j], g[j], adagrad_rate(g[j] * g[j], &s[j], lr, a))
+    elif job.formula == ROWWISE_ADAGRAD:
+        for j in range(rows):
+            t[j] = mean_square(g + j * width, width)
+        for j in range(rows):
+            t[j] = adagrad_rate(t[j], &s[j], lr, a)
+        for j in range(rows):
+            add_row(w + j * width, g + j * width, -t[j], width)
+    elif job.formula == ADAM:
+        for j in range(n):
+            w[j] = adam(w[j], g[j], &s[j], &t[j], lr, a, b, c, d)
+    else:
+        for j in range(n):
+            w[j] = ftrl(w[j], g[j], &s[j], &t[j], lr, a, b, c)
+
+
+cdef inline int states_of(const Update* job) noexcept nogil:
+    if job.formula == ADD:
+        return 0
+    return (job.table.columns[STATE].stride > 0) + (job.table.columns[STATE + 1].stride > 0)
+
+
+cdef inline void load_tile(
+    const Update* job, const Part* part, Py_ssize_t start, Py_ssize_t stop, char* tile
+) noexcept nogil:
+    cdef const Table* table = job.table
+    cdef Row row = table.row
+    cdef Matrix column = table.columns[VALUES], usage = table.columns[USAGE]
+    cdef const int64_t* slots = part.slots
+    cdef Py_ssize_t g, k, coming, nbytes = widened(row).nbytes, last = part.groups - 1
+    cdef Py_ssize_t ahead = max(job.tile_rows, rows_ahead(nbytes))
+    cdef char* to = tile
+    for g in range(start, stop):
+        coming = slots[min(g + ahead, last)]
+        prefetch_row(row_at(column, coming), row.nbytes)
+        prefetch(row_at(usage, coming))
+        if slots[g] >= 0:
+            load_row(to, row_at(column, slots[g]), row)
+        else:
+            first_row(table, key_of(job.groups.seed, part.hashes[g]), to, True)
+        to += nbytes
+    for k in range(states_of(job)):
+        column, to = table.columns[STATE + k], tile + (k + 1) * job.tile_bytes
+        for g in range(start, stop):
+            prefetch_row(row_at(column, slots[min(g + ahead, last)]), column.stride)
+            if slots[g] >= 0:
+                copy_row(to, row_at(column, slots[g]), column.stride)
+            else:
+                first_state(table, k, to, 1)
+            to += column.stride
+
+
+cdef inline void store_tile(
+    const Update* job, const Part* part, Py_ssize_t start, Py_ssize_t stop, char* tile
+) noexcept nogil:
+    cdef const Table* table = job.table
+    cdef Row row = table.row
+    cdef Matrix column = table.columns[VALUES]
+    cdef const int64_t* slots = part.slots
+    cdef Py_ssize_t g, k, nbytes = widened(row).nbytes
+    cdef char* source = tile
+    cdef char* to
+    for g in range(start, stop):
+        to = row_at(column, slots[g])
+        if not is_half(row.element):
+            copy_row(to, source, nbytes)
+        elif job.formula == ADD:
+            narrow(<uint16_t*>to, <float*>source, row.width, row.element)
+        else:
+            dither(
+                <uint16_t*>to, <float*>source, row.width, row.element,
+                stream(table.seed, key_of(job.groups.seed, part.hashes[g]), table.step),
+            )
+        note_write(table, slots[g], part.counts[g])
+        source += nbytes
+    for k in range(states_of(job)):
+        column, source = table.columns[STATE + k], tile + (k + 1) * job.tile_bytes
+        for g in range(start, stop):
+            copy_row(row_at(column, slots[g]), source, column.stride)
+            source += column.stride
+
+
+cdef inline void measure(
+    const Update* job, const char* tile, Py_ssize_t start, Py_ssize_t rows, Outcome* outcome
+) noexcept nogil:
+    """Raise `outcome` to the magnitudes in some rows of a tile."""
+    cdef Row row = job.terms.row
+    cdef Py_ssize_t k, nbytes, itemsize = 8 if row.element == FLOAT64 else 4
+    cdef const char* at = tile + start * row.nbytes
+    outcome.value = max(outcome.value, magnitude(at, rows * row.width, row.element))
+    for k in range(states_of(job)):
+        nbytes = job.table.columns[STATE + k].stride
+        at = tile + (k + 1) * job.tile_bytes + start * nbytes
+        outcome.state = max(outcome.state, magnitude(at, rows * nbytes // itemsize, row.element))
+
+
+cdef void judge_tile(
+    const Update* job, const Part* part, Py_ssize_t start, Py_ssize_t stop, const char* tile,
+    Outcome* outcome,
+) noexcept nogil:
+    cdef Outcome own
+    cdef Py_ssize_t g
+    for g in range(start, stop):
+        own.value = own.state = 0
+        measure(job, tile, g - start, 1, &own)
+        if own.value > job.limit or own.state == INFINITY:
+            outcome.culprit = min(outcome.culprit, <int64_t>part.first[g])
+
+
+cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
+    cdef const Update* job = <Update*>context
+    cdef Part part = job.groups.part[p]
+    cdef char* sums = share_of(job.sums, thread)
+    cdef char* tile = share_of(job.tiles, thread)
+    cdef char* s = tile + job.tile_bytes
+    cdef char* t = s + job.tile_bytes
+    cdef Outcome* outcome = <Outcome*>share_of(job.outcomes, thread)
+    cdef Row row = job.terms.row
+    cdef Py_ssize_t g, rows, start = 0
+    sum_part(&job.terms, &part, sums)
+    while start < part.groups:
+        rows = min(job.tile_rows, part.groups - start)
+        load_tile(job, &part, start, start + rows, tile)
+        if row.element == FLOAT32:
+            run_formula(job, <float*>tile, <float*>sums, <float*>s, <float*>t, rows)
+        elif row.element == FLOAT64:
+            run_formula(job, <double*>tile, <double*>sums, <double*>s, <double*>t, rows)
+        else:
+            for g in range(rows):
+                add_integers(tile + g * row.nbytes, sums + g * row.nbytes, row)
+        if job.table.learns:
+            measure(job, tile, 0, rows, outcome)
+        if not job.limit:
+            store_tile(job, &part, start, start + rows, tile)
+        elif outcome.value > job.limit or outcome.state == INFINITY:
+            judge_tile(job, &part, start, start + rows, tile, outcome)
+        start += rows
+        sums += rows * row.nbytes
+
+
+cdef int plan_update(Update* job, const Table* table, Batch batch, Terms terms, rule) except -1:
+    """Allocate what a step needs. With no rule it adds the terms."""
+    cdef int k
+    memset(job, 0, sizeof(Update))
+    job.table, job.groups, job.terms = table, &batch.job, terms
+    if rule is not None:
+        job.formula, job.weight_decay = FORMULAS[rule.formula], rule.weight_decay
+        for k, value in enumerate(rule.settings):
+            job.settings[k] = value
+    job.tile_rows = max(1, min(32, TILE // terms.row.width))
+    job.tile_bytes = whole_lines(job.tile_rows * terms.row.nbytes)
+    job.sums = batch.scratch(batch.most_groups() * terms.row.nbytes)
+    job.tiles = batch.scratch(3 * job.tile_bytes)
+    job.outcomes = batch.scratch(sizeof(Outcome))
+
+
+cdef Outcome run_update(Update* job) noexcept nogil:
+    cdef Outcome total = Outcome(value=0, state=0, culprit=job.groups.n)
+    cdef Outcome* own
+    cdef int thread
+    for thread in range(job.groups.threads):
+        (<Outcome*>share_of(job.outcomes, thread))[0] = total
+    run(update_task, job, job.groups.parts, job.groups.threads)
+    for thread in range(job.groups.threads):
+        own = <Outcome*>share_of(job.outcomes, thread)
+        total.value, total.state = max(total.value, own.value), max(total.state, own.state)
+        total.culprit = min(total.culprit, own.culprit)
+    return total
+
+
+cdef struct Scan:
+    Matrix rows
+    Row row
+    Py_ssize_t n, chunk
+    Scratch tops
+
+
+cdef void scan_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
+    cdef Scan* job = <Scan*>context
+    cdef double* top = <double*>share_of(job.tops, thread)
+    cdef Py_ssize_t i, start = task * job.chunk, n = min(job.chunk, job.n - start)
+    cdef Py_ssize_t width = job.row.width
+    if job.rows.stride == job.row.nbytes:
+        n, width = 1, n * width
+    for i in range(start, start + n):
+        top[0] = max(top[0], magnitude(row_at(job.rows, i), width, job.row.element))
+
+
+def largest(cnp.ndarray rows not None):
+    """np.abs(rows).max(initial=0) of a 2-D float array, with infinity for a NaN."""
+    cdef Scan job
+    cdef double top = 0
+    rows = as_matrix(rows)
+    job.rows, job.row = matrix_of(rows), row_of(rows.dtype, cnp.PyArray_DIM(rows, 1))
+    job.n = cnp.PyArray_DIM(rows, 0) if job.rows.stride else min(cnp.PyArray_DIM(rows, 0), 1)
+    job.chunk = max(1, (64 << 10) // max(job.row.nbytes, 1))
+    cdef Py_ssize_t work = job.n * job.row.nbytes // 4  # a scan is quicker than random access
+    cdef int thread, threads = threads_for(work)
+    cdef cnp.ndarray memory = new_scratch(&job.tops, sizeof(double), threads)
+    memset(cnp.PyArray_DATA(memory), 0, cnp.PyArray_NBYTES(memory))
+    cdef PyThreadState* state = release_gil(work // 8)
+    run(scan_task, &job, pieces(job.n, job.chunk), threads)
+    restore_gil(state)
+    for thread in range(threads):
+        top = max(top, (<double*>share_of(job.tops, thread))[0])
+    return top

@@ -1,0 +1,112 @@
+# Making rows for a batch's absent keys, and setting rows. The table has room for them already.
+
+from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.string cimport memset
+
+
+cdef enum:
+    WORDS = 16  # of Groups.is_new, in one task
+
+
+cdef struct Write:
+    Table* table
+    Groups* groups
+    Matrix values  # a row for each key, or no data: then new rows get their first values
+    uint8_t* is_new  # output, or NULL
+
+
+cdef void add_new_keys(Write* job) noexcept nogil:
+    """Give the absent keys slots in order of first appearance, rows and index entries."""
+    cdef Groups* groups = job.groups
+    cdef Py_ssize_t p, g
+    cdef Part* part
+    if not groups.absent:
+        return
+    keep_moving(&job.table.index, PACE * groups.absent)
+    run(new_rows_task, job, pieces(groups.n, 64 * WORDS), groups.threads)
+    run(new_entries_task, job, groups.parts, groups.threads)
+    for p in range(groups.parts):
+        part = &groups.part[p]
+        for g in range(part.groups if part.absent else 0):
+            if part.slots[g] < 0:
+                part.slots[g] = job.table.size + new_rank(groups, part.first[g])
+                place(&job.table.index, part.hashes[g], part.slots[g])
+    job.table.size += groups.absent
+
+
+cdef void new_rows_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
+    cdef Write* job = <Write*>context
+    cdef const Groups* groups = job.groups
+    cdef const Table* table = job.table
+    cdef Py_ssize_t i, k, word, start = table.size + groups.new_before[task * WORDS], slot = start
+    cdef uint64_t bits
+    cdef int64_t key
+    for word in range(task * WORDS, min((task + 1) * WORDS, pieces(groups.n, 64))):
+        bits = groups.is_new[word]
+        while bits:
+            i = 64 * word + lowest_bit(bits)
+            bits &= bits - 1
+            key = keys_of(table)[slot] = key_of(groups.seed, groups.hashes[i])
+            if job.values.data:
+                copy_row(cell(table, VALUES, slot), row_at(job.values, i), table.row.nbytes)
+            elif table.row.nbytes:
+                first_row(table, key, cell(table, VALUES, slot), False)
+            if job.is_new:
+                job.is_new[i] = True
+            slot += 1
+    for k in range(2):
+        first_state(table, k, cell(table, STATE + k, start), slot - start)
+    if table.columns[USAGE].stride:
+        memset(cell(table, USAGE, start), 0, (slot - start) * sizeof(uint64_t))
+
+
+cdef void new_entries_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
+    """Parts own separate stretches of the index. An entry that would spill out of one waits."""
+    cdef Write* job = <Write*>context
+    cdef const Groups* groups = job.groups
+    cdef Part part = groups.part[p]
+    cdef Index index = job.table.index
+    cdef Bucket* end = last_bucket(&index)
+    cdef Py_ssize_t g, slot
+    if not part.absent:
+        return
+    if p + 1 < groups.parts:
+        end = home(&index, <uint64_t>(p + 1) << (64 - groups.bits))
+    for g in range(part.groups):
+        if g + AHEAD < part.groups:
+            prefetch(home(&index, part.hashes[g + AHEAD]) if part.slots[g + AHEAD] < 0 else end)
+        if part.slots[g] < 0:
+            slot = job.table.size + new_rank(groups, part.first[g])
+            if place_before(home(&index, part.hashes[g]), end, part.hashes[g], slot):
+                part.slots[g] = slot
+                part.absent -= 1
+    groups.part[p].absent = part.absent
+
+
+cdef void set_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
+    """Copy each key's last row in, unless it is a new key's only one, and record the writes."""
+    cdef Write* job = <Write*>context
+    cdef const Table* table = job.table
+    cdef Part part = job.groups.part[p]
+    cdef Matrix values = table.columns[VALUES]
+    cdef Py_ssize_t g, n = 0, nbytes = table.row.nbytes, ahead = rows_ahead(2 * nbytes)
+    cdef Py_ssize_t old = table.size - job.groups.absent
+    if table.columns[USAGE].stride or table.columns[CHANGED].stride:
+        for g in range(part.groups):
+            prefetch(cell(table, USAGE, part.slots[min(g + AHEAD, part.groups - 1)]))
+            note_write(table, part.slots[g], part.counts[g])
+    if not job.values.data:
+        return
+    for g in range(part.size):
+        part.counts[part.group[g]] = part.positions[g]  # now the last position
+    for g in range(part.groups):
+        part.slots[n], part.first[n], n = (
+            part.slots[g],
+            part.counts[g],
+            n + ((part.slots[g] < old) | (part.counts[g] != part.first[g])),
+        )
+    for g in range(n):
+        if g + ahead < n:
+            prefetch_row(row_at(values, part.slots[g + ahead]), nbytes)
+            prefetch_row(row_at(job.values, part.first[g + ahead]), nbytes)
+        copy_row(row_at(values, part.slots[g]), row_at(job.values, part.first[g]), nbytes)

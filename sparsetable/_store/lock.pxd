@@ -1,0 +1,17 @@
+cimport cython
+
+
+@cython.final
+cdef class Lock:
+    cdef Py_ssize_t readers, turns, exclusions
+    cdef unsigned long owner
+    cdef dict holders
+    cdef list blocked, queue, draining
+    cdef object __weakref__
+
+    cdef int acquire_read(self) except -1
+    cdef int release_read(self) except -1
+    cdef int acquire_turn(self) except -1
+    cdef int release_turn(self) except -1
+    cdef int exclude_readers(self) except -1
+    cdef int admit_readers(self) except -1

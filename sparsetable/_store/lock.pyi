@@ -1,0 +1,9 @@
+from contextlib import AbstractContextManager
+
+class Lock:
+    @property
+    def reading(self) -> AbstractContextManager[None, None]: ...
+    @property
+    def frozen(self) -> AbstractContextManager[None, None]: ...
+    @property
+    def writing(self) -> AbstractContextManager[None, None]: ...

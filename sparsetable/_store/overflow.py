@@ -1,0 +1,61 @@
+"""A quick proof that a step cannot overflow. Where it fails, a store tries the step to see."""
+
+import math
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from sparsetable._store.base import Layout, Rule
+
+
+@cache
+def largest_finite(dtype: np.dtype[Any]) -> float:
+    return float(ml_dtypes.finfo(dtype).max)
+
+
+def overflow_error(key: int) -> FloatingPointError:
+    return FloatingPointError(
+        f"the gradient of key {key} is not finite, or would overflow its row or optimizer state; "
+        "nothing was changed. Skip this batch, clip the gradient or lower the learning rate."
+    )
+
+
+def surely_fits(rule: Rule, layout: Layout, g: float, w: float, s: float) -> bool:
+    """Whether gradients, values and states no larger than g, w and s give a finite result."""
+    work, value = _reach(rule, layout, g + rule.weight_decay * w, w, s)
+    # Sums rather than max(), so that a NaN is passed on and fails the test.
+    work += rule.weight_decay + sum(map(abs, rule.settings))
+    return work < largest_finite(layout.read_dtype) / 16 and value < largest_finite(layout.dtype) / 2
+
+
+def _reach(rule: Rule, layout: Layout, g: float, w: float, s: float) -> tuple[float, float]:
+    """Bounds on every intermediate result of the formula, and on the new value."""
+    match rule.formula, rule.settings:
+        case "sgd", (lr,):
+            return g, w + lr * g
+        case "momentum", (lr, momentum, _):
+            direction = (1 + momentum) * (g + momentum * s)
+            return direction, w + lr * direction
+        case "adagrad" | "rowwise_adagrad", (lr, eps):
+            width = layout.width if rule.formula == "rowwise_adagrad" else 1
+            return s + width * g * g + lr / (eps or 1e-23), w + lr * _normalised(eps, width)
+        case "adam", (lr, rate1, rate2, eps, keep):
+            ratio = (g + s) / eps if eps > 1e-37 else math.inf
+            work = g + s + g * g + ratio
+            if layout.dtype == np.float16 and (fade := (1 - rate1) ** 2 / (1 - rate2 + 1e-9)) < 1:
+                # Too loose for so small a range. Cauchy-Schwarz bounds mean / sqrt(square) by the
+                # betas alone; the margin is for betas that were other ones earlier.
+                ratio = min(ratio, 1000 * rate1 / math.sqrt(rate2 * (1 - fade)) + 1e-18 / eps)
+            return work, w * abs(keep) + lr * ratio
+        case "ftrl", (lr, beta, l1, l2):
+            stiffness = (beta + math.sqrt(s + g * g)) / lr + l2 if lr else 0.0
+            work = s + g * g + g + (w + 1) * stiffness + l1
+            return work, w + lr * _normalised(beta + l2 * lr, 1)
+    raise AssertionError(rule)
+
+
+def _normalised(eps: float, width: int) -> float:
+    """Bounds g / (sqrt(sum) + eps), where the sum holds g**2 / width unless that underflowed."""
+    return math.sqrt(width) * (2 + 1e-22 / (eps or 1e-23))

@@ -1,0 +1,319 @@
+"""SparseTable: rows by 64-bit key."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast
+from sparsetable._checks import whole_number
+from sparsetable._settings import Settings
+from sparsetable._store import get_device
+from sparsetable._store.base import MAX_ROWS, Array, Chunk, Layout, Store, absent_error, widened
+from sparsetable.keys import as_key, as_keys
+
+SNAPSHOT_VERSION = 1
+_COPY_BYTES = 8 << 20
+
+
+def _plain(result: Array) -> Any:
+    """One key gives a Python scalar."""
+    return result if result.ndim else result.item()
+
+
+def _whole(store: Store, *names: str) -> Chunk:
+    """Copies of whole columns."""
+    xp, at = store.device.xp, 0
+    with store.lock.reading:
+        columns = {name: store.columns[name] for name in names}
+        whole = {name: xp.empty((len(store), *c.shape), c.dtype) for name, c in columns.items()}
+        for chunk in store.export(names, MAX_ROWS):
+            for name in names:
+                whole[name][at : at + len(chunk[name])] = chunk[name]
+            at += len(chunk[names[0]])
+    return whole
+
+
+class SparseTable:
+    """A table from any 64-bit integer to a row, which grows by itself.
+
+    Every call takes one key or a batch of any shape, and happens whole or not at all. Results are
+    copies. Threads may share a table.
+
+    Args:
+        dim: the width of a row, or its shape.
+        dtype: bool, an integer, float16, bfloat16, float32, float64 or a complex type.
+        device: where the rows live.
+        capacity: rows to make room for at once.
+    """
+
+    _store: Store
+    _missing = "error"  # what `table[keys]` makes of an absent key
+
+    def __init__(
+        self, dim: Any, *, dtype: Any = "float32", device: Any = "cpu", capacity: int = 0
+    ) -> None:
+        self._store = get_device(device).new_store(Layout(as_row_shape(dim), as_dtype(dtype)))
+        self.reserve(capacity)
+
+    # ---- What the table is
+
+    @property
+    def dim(self) -> int | tuple[int, ...]:
+        """The width of a row, or its shape if it has other than one axis."""
+        return self.row_shape[0] if len(self.row_shape) == 1 else self.row_shape
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self._store.layout.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._store.layout.dtype
+
+    @property
+    def device(self) -> str:
+        return self._store.device.name
+
+    @property
+    def capacity(self) -> int:
+        """The rows that there is room for now."""
+        return self._store.capacity
+
+    @property
+    def nbytes(self) -> int:
+        """The memory held: rows, keys, the index and any state."""
+        return sum(store.nbytes for store in self._stores().values())
+
+    def __len__(self) -> int:
+        return len(self._store)
+
+    def __repr__(self) -> str:
+        details = ", ".join(f"{name}={value}" for name, value in self._details().items())
+        return f"{type(self).__name__}({details})"
+
+    def _details(self) -> dict[str, Any]:
+        return {"rows": len(self), "dim": self.dim, "dtype": self.dtype, "device": self.device}
+
+    # ---- Reading
+
+    def __contains__(self, key: Any) -> bool:
+        if type(key) is not int or not -(2**63) <= key < 2**63:
+            key = as_key(key)
+        return self._store.contains(key)
+
+    def has_key(self, keys: Any) -> Any:
+        """Whether each key has a row."""
+        return _plain(self._store.has(as_keys(keys)))
+
+    def index(self, keys: Any) -> Any:
+        """Each key's position in `keys()`, or -1. Positions hold until a row is removed."""
+        return _plain(self._store.find(as_keys(keys)))
+
+    def __getitem__(self, keys: Any) -> Array:
+        return self._store.read(as_keys(keys), self._missing)
+
+    def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
+        """The keys' rows, with `default` (broadcast; None is zeros) for absent keys."""
+        store, keys = self._store, as_keys(keys)
+        if default is None:
+            return self._read(keys, "zeros", out)
+        default = cast(store.device, default, store.layout.read_dtype, "default")
+        rows = broadcast_rows(store.device, default, keys, self.row_shape).copy()
+        rows = store.read(keys, "keep", rows.reshape(keys.shape + self.row_shape))
+        if out is None:
+            return rows
+        as_out(store.device, out, rows.dtype, rows.shape)[...] = rows
+        return out
+
+    def get_into(self, keys: Any, out: Any) -> Array:
+        """Fill `out` where keys have rows, leave the rest of it alone, and return the absent keys."""
+        keys = as_keys(keys).copy()  # they may lie inside `out`
+        found = self._store.device.xp.empty(keys.shape, bool)
+        self._read_into(keys, "keep", out, found)
+        if self._store.layout.padding_key is not None:
+            found |= keys == self._store.layout.padding_key
+        return keys[~found]
+
+    def _read(self, keys: Array, missing: str, out: Any) -> Array:
+        if out is None:
+            return self._store.read(keys, missing)
+        self._read_into(keys, missing, out, None)
+        return out
+
+    def _read_into(self, keys: Array, missing: str, out: Any, found: Array | None) -> None:
+        store = self._store
+        target = as_out(store.device, out, store.layout.read_dtype, keys.shape + self.row_shape)
+        direct = target.flags.c_contiguous and target.flags.aligned and missing != "error"
+        if direct and not store.device.xp.may_share_memory(keys, target):
+            store.read(keys, missing, target, found)
+        else:
+            rows = target.copy() if missing == "keep" else None
+            target[...] = store.read(keys, missing, rows, found)
+
+    def keys(self) -> Array:
+        """Every key: in order of insertion until something is erased, then in some fixed order."""
+        return _whole(self._store, "keys")["keys"]
+
+    def values(self) -> Array:
+        """Every row as it is stored, in the order of `keys()`."""
+        return _whole(self._store, "values")["values"]
+
+    def iter_batches(self, size: int = 65_536) -> Iterator[tuple[Array, Array]]:
+        """Yield (keys, rows) for up to `size` rows at a time, in the order of `keys()`."""
+        chunks = self._chunks(("keys", "values"), whole_number("size", size, 1))
+        return ((chunk["keys"], chunk["values"]) for chunk in chunks)
+
+    def __iter__(self) -> Iterator[int]:
+        for chunk in self._chunks(("keys",), 4096):
+            yield from chunk["keys"].tolist()
+
+    def _chunks(self, names: tuple[str, ...], size: int) -> Iterator[Chunk]:
+        """Copies of the rows that there are now. The lock is not held between them."""
+        store = self._store
+        with store.lock.reading:
+            rows, removals = len(store), store.removals
+        for start in range(0, rows, size):
+            with store.lock.reading:
+                if store.removals != removals:
+                    raise RuntimeError(
+                        "rows were removed during iteration; iterate over table.keys() instead"
+                    )
+                chunk = next(store.export(names, min(size, rows - start), start))
+                chunk = {name: column.copy() for name, column in chunk.items()}
+            yield chunk
+
+    # ---- Writing
+
+    def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
+        """Write rows. `values` broadcast, and the last of a repeated key wins.
+
+        Returns `is_new`, true at the first occurrence of each key that had no row.
+        `casting="no"` refuses values of any dtype but the table's.
+        """
+        device, keys = self._store.device, as_keys(keys)
+        values = cast(device, values, self.dtype, "values", casting)
+        rows = broadcast_rows(device, values, keys, self.row_shape)
+        return _plain(self._write(keys.reshape(-1), rows).reshape(keys.shape))
+
+    def __setitem__(self, keys: Any, values: Any) -> None:
+        self.set(keys, values)
+
+    def add(self, keys: Any, values: Any) -> None:
+        """Add to rows. A repeated key gets the sum of its values; an absent row starts at zero."""
+        device, keys = self._store.device, as_keys(keys)
+        values = cast(device, values, widened(self.dtype), "values")
+        self._add(keys.reshape(-1), broadcast_rows(device, values, keys, self.row_shape))
+
+    def erase(self, keys: Any) -> int:
+        """Remove the rows that these keys have, and return how many went."""
+        keys = as_keys(keys).reshape(-1)
+        with self._store.lock.writing:
+            return self._erase(keys)
+
+    def __delitem__(self, keys: Any) -> None:
+        keys = as_keys(keys).reshape(-1)
+        with self._store.lock.writing:
+            if not (found := self._store.has(keys)).all():
+                raise absent_error(keys[~found].tolist())
+            self._erase(keys)
+
+    def _write(self, keys: Array, rows: Array | None) -> Array:
+        with self._store.lock.writing:
+            return self._store.write(keys, rows)
+
+    def _add(self, keys: Array, rows: Array) -> None:
+        with self._store.lock.writing:
+            self._store.add(keys, rows)
+
+    def _erase(self, keys: Array) -> int:
+        return len(self._store.erase(keys))
+
+    def reserve(self, n: int) -> None:
+        """Make room for `n` rows in all."""
+        n = whole_number("capacity", n, 0, MAX_ROWS)
+        with self._store.lock.writing:
+            self._store.reserve(n)
+
+    def shrink(self) -> None:
+        """Give back the memory that the present rows do not need."""
+        with self._store.lock.writing:
+            for store in self._stores().values():
+                store.shrink()
+
+    def clear(self) -> None:
+        """Remove every row, and give back its memory."""
+        with self._store.lock.writing:
+            for store in self._stores().values():
+                store.clear()
+
+    # ---- Copies. A table is its settings, which are plain JSON, and the columns of its stores.
+
+    def _settings(self) -> Settings:
+        return {"kind": "SparseTable", "shape": list(self.row_shape), "dtype": self.dtype.name}
+
+    def _stores(self) -> dict[str, Store]:
+        """By name. The lock of the first guards them all."""
+        return {"rows": self._store}
+
+    def _configure(self, settings: Settings, device: Any) -> None:
+        """Become an empty table with these settings."""
+        SparseTable.__init__(self, settings["shape"], dtype=settings["dtype"], device=device)
+
+    def to(self, device: Any) -> Self:
+        """A copy on `device`, with all its settings and state."""
+        copy = object.__new__(type(self))
+        with self._store.lock.frozen:
+            vars(copy).update(vars(self))
+            copy._configure(self._settings(), device)
+            for source, target in zip(
+                self._stores().values(), copy._stores().values(), strict=True
+            ):
+                target.reserve(len(source))
+                size = 1 + _COPY_BYTES // (64 + source.layout.width * source.layout.dtype.itemsize)
+                for chunk in source.export(list(source.columns), size):
+                    target.restore({name: target.device.asarray(a) for name, a in chunk.items()})
+        return copy
+
+    def copy(self) -> Self:
+        """An independent table with the same rows, settings and state."""
+        return self.to(self.device)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        with self._store.lock.frozen:
+            stores = {
+                part: {name: s.device.to_host(a) for name, a in _whole(s, *s.columns).items()}
+                for part, s in self._stores().items()
+            }
+            settings = self._settings()
+        return {
+            "version": SNAPSHOT_VERSION,
+            "device": self.device,
+            "settings": settings,
+            "stores": stores,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["version"] > SNAPSHOT_VERSION:
+            raise ValueError("this table was stored by a newer sparsetable; upgrade to open it")
+        self._configure(state["settings"], state["device"])
+        for part, store in self._stores().items():
+            store.restore(_checked_chunk(store, state["stores"][part]))
+
+
+def _checked_chunk(store: Store, chunk: Chunk) -> Chunk:
+    """Stored columns on the store's device, refused unless they are the ones that it keeps."""
+    chunk = {name: store.device.asarray(column) for name, column in chunk.items()}
+    rows = len(chunk.get("keys", ()))
+    expected = {name: ((rows, *c.shape), c.dtype.name) for name, c in store.columns.items()}
+    got = {name: (column.shape, str(column.dtype)) for name, column in chunk.items()}
+    if got != expected:
+        raise ValueError(f"the stored table is damaged: expected columns {expected}, got {got}")
+    return {**chunk, "keys": as_keys(chunk["keys"])}
