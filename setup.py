@@ -14,7 +14,7 @@ from setuptools.errors import CCompilerError
 # No contraction and no fast-math: results are the same bits on every instruction set.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 FLAGS += ["-fno-strict-aliasing", "-Wno-unused-function", "-Wno-maybe-uninitialized"]
-AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt"]
+AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
 X86_ONLY = {"isa_avx2": AVX2, "isa_avx512": AVX512}
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")

@@ -18,7 +18,7 @@ cdef void gather_task(void* context, Py_ssize_t task, int thread) noexcept nogil
     cdef uint64_t row
     for i in range(start, min(start + job.chunk, job.n)):
         if i + ahead < job.n:
-            prefetch_row(row_at(job.source, job.index[i + ahead]), job.nbytes)
+            prefetch_row(row_at(job.source, job.index[i + ahead]), job.nbytes, False)
         row = job.index[i]
         if row < job.height:
             copy_row(row_at(job.target, i), row_at(job.source, row), job.nbytes)
@@ -33,8 +33,8 @@ cdef void scatter_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         part.slots[g] = key_of(job.groups.seed, part.hashes[g])
     for g in range(part.groups):
         if g + ahead < part.groups:
-            prefetch_row(row_at(job.target, part.slots[g + ahead]), job.nbytes)
-            prefetch_row(row_at(job.source, part.first[g + ahead]), job.nbytes)
+            prefetch_row(row_at(job.target, part.slots[g + ahead]), job.nbytes, True)
+            prefetch_row(row_at(job.source, part.first[g + ahead]), job.nbytes, False)
         if <uint64_t>part.slots[g] < job.height:
             copy_row(
                 row_at(job.target, part.slots[g]), row_at(job.source, part.first[g]), job.nbytes
@@ -61,7 +61,7 @@ def copy_rows(
         run(gather_task, &job, pieces(job.n, job.chunk), threads_for(work))
         restore_gil(state)
     else:
-        batch = group(NULL, index, None, job.nbytes)
+        batch = group(NULL, index, None, None, job.nbytes)
         job.groups = &batch.job
         run_parts(scatter_task, &job, job.groups)
     return target

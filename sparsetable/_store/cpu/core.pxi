@@ -137,7 +137,7 @@ cdef class Core:
         cdef cnp.ndarray out = new_rows(job.bags, self.shape, self.read_dtype)
         job.read = Read(
             table=&self.table, keys=integers_of(keys), n=cnp.PyArray_SIZE(keys),
-            chunk=4 * chunk_for(self.table.row.nbytes), missing=MISSING[missing], slots=NULL,
+            chunk=chunk_for(self.table.row.nbytes), missing=MISSING[missing], slots=NULL,
             found=NULL, rows=<char*>data_of(out), lacking=False,
         )
         job.offsets, job.weights = integers_of(offsets), data_of(weights)
@@ -151,8 +151,8 @@ cdef class Core:
 
     # ---- Writing: group the batch, allocate, and only then change the table
 
-    def _group(self, cnp.ndarray keys not None, cnp.ndarray counts):
-        cdef Batch batch = group(&self.table, keys, counts, widened(self.table.row).nbytes)
+    def _group(self, cnp.ndarray keys not None, cnp.ndarray sources, cnp.ndarray counts):
+        cdef Batch batch = group(&self.table, keys, sources, counts, widened(self.table.row).nbytes)
         batch.version = self.version
         return batch
 
@@ -184,25 +184,25 @@ cdef class Core:
         restore_gil(state)
         return is_new
 
-    def _try(self, Batch batch not None, rows, sources, weights, rule, double limit):
+    def _try(self, Batch batch not None, rows, weights, rule, double limit):
         """The position of the first key that this step would take past `limit`, or None."""
         cdef Update job
         rows = as_matrix(rows)
-        plan_update(&job, &self.table, batch, terms_of(rows, sources, weights), rule)
+        plan_update(&job, &self.table, batch, terms_of(rows, weights), rule)
         job.limit = limit
         cdef PyThreadState* state = release_gil(batch.job.work)
         cdef Outcome outcome = run_update(&job)
         restore_gil(state)
         return outcome.culprit if outcome.culprit < batch.job.n else None
 
-    def _update(self, Batch batch not None, rows, sources, weights, rule):
+    def _update(self, Batch batch not None, rows, weights, rule):
         """Take a step, or with no rule add the rows."""
         cdef Write write = Write(
             table=&self.table, groups=&batch.job, values=Matrix(NULL, 0), is_new=NULL
         )
         cdef Update job
         rows = as_matrix(rows)
-        plan_update(&job, &self.table, batch, terms_of(rows, sources, weights), rule)
+        plan_update(&job, &self.table, batch, terms_of(rows, weights), rule)
         self.make_room(batch)
         self.table.step += rule is not None
         cdef PyThreadState* state = release_gil(batch.job.work)

@@ -9,7 +9,7 @@ from cpython.pystate cimport PyThreadState
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from sparsetable._store.cpu.intrinsics cimport count_bits
+from sparsetable._store.cpu.intrinsics cimport count_bits, prefetch_to_write
 from sparsetable._store.cpu.threads cimport release_gil, restore_gil, run, threads_for
 
 import secrets
@@ -19,7 +19,7 @@ from sparsetable._store.base import MAX_BATCH
 
 cdef enum:
     MAX_PARTS = 1024
-    PART_BYTES = 128 << 10  # a part's summed rows should stay in the second-level cache
+    PART_BYTES = 256 << 10  # a part's summed rows should stay in the second-level cache
 
 
 cdef uint64_t PROCESS_SEED = secrets.randbits(64)
@@ -30,6 +30,7 @@ cdef struct Part:
     uint64_t most  # the largest count
     # For each occurrence.
     uint32_t* positions  # in the batch
+    uint32_t* sources  # of its row
     uint32_t* group
     # For each group, in order of first appearance.
     uint64_t* hashes
@@ -38,15 +39,23 @@ cdef struct Part:
     int64_t* slots
 
 
+cdef struct Card:
+    uint64_t hash
+    uint32_t position, source
+
+
 cdef struct Groups:
     const Table* table  # or NULL, and then every key is absent
     const int64_t* keys
+    const int64_t* sources  # the row that goes with each key, or NULL: its own position
     const int64_t* counts  # the occurrences that each key stands for, or NULL
     uint64_t seed
     Py_ssize_t n, work, parts, widest, absent
     int threads, bits
     Part* part
-    Scratch tallies, cells
+    Card* cards  # each thread's share of the batch, in order of parts
+    Scratch starts  # for each share, where each part's cards start, and the last one's end
+    Scratch cells
     uint64_t* hashes  # in batch order. Another thread may change the keys, but not these.
     uint64_t* is_new  # a bit for each position: the first occurrence of an absent key
     uint32_t* new_before  # for each word of is_new, the bits set in earlier words
@@ -56,45 +65,63 @@ cdef inline Py_ssize_t part_of(uint64_t hash, int bits) noexcept nogil:
     return hash >> 1 >> (63 - bits)
 
 
-cdef void tally_task(void* context, Py_ssize_t share, int thread) noexcept nogil:
+cdef void deal_task(void* context, Py_ssize_t share, int thread) noexcept nogil:
     cdef Groups job = (<Groups*>context)[0]
-    cdef uint32_t* tally = <uint32_t*>share_of(job.tallies, share)
-    cdef Py_ssize_t i, start = job.n * share // job.threads
+    cdef uint32_t* starts = <uint32_t*>share_of(job.starts, share)
+    cdef uint32_t next[MAX_PARTS]
+    cdef Py_ssize_t i, p, start = job.n * share // job.threads
     cdef Py_ssize_t stop = job.n * (share + 1) // job.threads
-    memset(tally, 0, job.parts * sizeof(uint32_t))
+    cdef Card* card
+    memset(next, 0, job.parts * sizeof(uint32_t))
     for i in range(start, stop):
         job.hashes[i] = hash_of(job.seed, job.keys[i])
     for i in range(start, stop):
-        tally[part_of(job.hashes[i], job.bits)] += 1
-
-
-cdef void deal_task(void* context, Py_ssize_t share, int thread) noexcept nogil:
-    cdef Groups job = (<Groups*>context)[0]
-    cdef uint32_t* next = <uint32_t*>share_of(job.tallies, share)
-    cdef uint32_t* positions = job.part[0].positions
-    cdef Py_ssize_t i, p
-    for i in range(job.n * share // job.threads, job.n * (share + 1) // job.threads):
+        next[part_of(job.hashes[i], job.bits)] += 1
+    starts[0] = start
+    for p in range(job.parts):
+        starts[p + 1], next[p] = starts[p] + next[p], starts[p]
+    for i in range(start, stop):
         p = part_of(job.hashes[i], job.bits)
-        positions[next[p]] = i
+        card = job.cards + next[p]
         next[p] += 1
+        prefetch_to_write(card + 16)
+        card.hash, card.position = job.hashes[i], i
+        card.source = job.sources[i] if job.sources else i
 
 
 cdef void lay_out_parts(Groups* job) noexcept nogil:
-    """Give each part its stretch of the arrays, and turn the tallies into starting points."""
+    """Give each part its stretch of the arrays."""
     cdef Part whole = job.part[0]
     cdef Part* part
-    cdef uint32_t* tally
+    cdef uint32_t* starts
     cdef Py_ssize_t p, share, at = 0
     for p in range(job.parts):
         part = &job.part[p]
-        part.positions, part.group = whole.positions + at, whole.group + at
-        part.hashes, part.first = whole.hashes + at, whole.first + at
-        part.counts, part.slots = whole.counts + at, whole.slots + at
+        part.positions, part.sources = whole.positions + at, whole.sources + at
+        part.group, part.hashes = whole.group + at, whole.hashes + at
+        part.first, part.counts, part.slots = whole.first + at, whole.counts + at, whole.slots + at
+        part.size = 0
         for share in range(job.threads):
-            tally = <uint32_t*>share_of(job.tallies, share) + p
-            tally[0], at = at, at + tally[0]
-        part.size = at - (part.positions - whole.positions)
+            starts = <uint32_t*>share_of(job.starts, share)
+            part.size += starts[p + 1] - starts[p]
         job.widest = max(job.widest, part.size)
+        at += part.size
+
+
+cdef inline void collect(const Groups* job, Py_ssize_t p, Part part) noexcept nogil:
+    cdef Py_ssize_t share, i, at = 0
+    cdef const uint32_t* starts
+    cdef const Card* cards = job.cards
+    for share in range(job.threads):
+        starts = <uint32_t*>share_of(job.starts, share)
+        for i in range(pieces(min(starts[p + 1] - starts[p], 1024u), 4)):
+            prefetch(cards + starts[p] + 4 * i)
+    for share in range(job.threads):
+        starts = <uint32_t*>share_of(job.starts, share)
+        for i in range(<Py_ssize_t>starts[p], <Py_ssize_t>starts[p + 1]):
+            part.hashes[at], part.positions[at] = cards[i].hash, cards[i].position
+            part.sources[at] = cards[i].source
+            at += 1
 
 
 cdef inline Py_ssize_t cells_for(Py_ssize_t keys) noexcept nogil:
@@ -108,14 +135,12 @@ cdef inline Py_ssize_t cells_for(Py_ssize_t keys) noexcept nogil:
 cdef void group_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Groups* job = <Groups*>context
     cdef Part part = job.part[p]
-    cdef const uint64_t* hashes = job.hashes
     cdef uint32_t* cells = <uint32_t*>share_of(job.cells, thread)
     cdef uint64_t hash, at, mask = cells_for(part.size) - 1
     cdef uint32_t g, groups = 0
     cdef Py_ssize_t i
+    collect(job, p, part)
     memset(cells, 0xFF, (mask + 1) * sizeof(uint32_t))
-    for i in range(part.size):
-        part.hashes[i] = hashes[part.positions[i]]
     # A cell holds its key's first occurrence. New and repeated keys take one path, since a
     # branch between them would often be mispredicted.
     for i in range(part.size):
@@ -227,7 +252,7 @@ cdef class Batch:
         cdef Py_ssize_t n = job.n, words = pieces(n, 64)
         cdef Scratch arrays
         self.memory.append(
-            new_scratch(&arrays, 40 * n + 12 * words + job.parts * sizeof(Part) + 10 * LINE, 1)
+            new_scratch(&arrays, 60 * n + 12 * words + job.parts * sizeof(Part) + 12 * LINE, 1)
         )
         cdef char* at = arrays.data
         job.part = <Part*>carve(&at, job.parts * sizeof(Part))
@@ -235,16 +260,19 @@ cdef class Batch:
         job.is_new = <uint64_t*>carve(&at, 8 * words)
         job.new_before = <uint32_t*>carve(&at, 4 * words)
         job.part.positions = <uint32_t*>carve(&at, 4 * n)
+        job.cards = <Card*>carve(&at, 16 * n)
+        job.part.sources = <uint32_t*>carve(&at, 4 * n)
         job.part.group = <uint32_t*>carve(&at, 4 * n)
         job.part.hashes = <uint64_t*>carve(&at, 8 * n)
         job.part.first = <uint32_t*>carve(&at, 4 * n)
         job.part.counts = <uint32_t*>carve(&at, 4 * n)
         job.part.slots = <int64_t*>carve(&at, 8 * n)
-        job.tallies = self.scratch(job.parts * sizeof(uint32_t))
+        job.starts = self.scratch((job.parts + 1) * sizeof(uint32_t))
 
 
 cdef Batch group(
-    const Table* table, cnp.ndarray keys, cnp.ndarray counts, Py_ssize_t row_bytes
+    const Table* table, cnp.ndarray keys, cnp.ndarray sources, cnp.ndarray counts,
+    Py_ssize_t row_bytes,
 ):
     """Group `keys` for work on rows of `row_bytes`, and find them in `table` if there is one."""
     cdef Batch batch = Batch.__new__(Batch)
@@ -252,7 +280,8 @@ cdef Batch group(
     job.n = cnp.PyArray_SIZE(keys)
     if job.n > MAX_BATCH:
         raise ValueError(f"one call writes at most {MAX_BATCH:,} keys, got {job.n:,}; split them")
-    job.table, job.keys, job.counts = table, integers_of(keys), integers_of(counts)
+    job.table, job.keys = table, integers_of(keys)
+    job.sources, job.counts = integers_of(sources), integers_of(counts)
     job.seed = table.index.seed if table else PROCESS_SEED
     job.work = job.n * (LINE + row_bytes)
     job.threads = threads_for(job.work)
@@ -265,9 +294,8 @@ cdef Batch group(
 
     # Dealing takes about a nanosecond a key: only a vast batch needs to let go of the GIL for it.
     cdef PyThreadState* state = release_gil(job.n // 4)
-    run(tally_task, job, job.threads, job.threads)
-    lay_out_parts(job)
     run(deal_task, job, job.threads, job.threads)
+    lay_out_parts(job)
     restore_gil(state)
 
     job.cells = batch.scratch(cells_for(job.widest) * sizeof(uint32_t))

@@ -19,8 +19,8 @@ cdef extern from "Python.h" nogil:
 
 cdef enum:
     ENTRIES = 5
-    CHUNK = 512  # keys that one probe takes
-    AHEAD = 24  # keys between a prefetch and its use
+    CHUNK = 2048  # keys that one probe takes
+    AHEAD = 96  # keys between a prefetch and its use
     PACE = 8  # buckets moved for each key that is added
     STRIDE = 256  # buckets moved at a time
     # At the highest load, and with a seed that keys cannot know, the chance of spilling past

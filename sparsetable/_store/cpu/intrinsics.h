@@ -12,6 +12,8 @@
 namespace st {
 
 ST_FN void prefetch(const void* address) { __builtin_prefetch(address); }
+ST_FN void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1); }
+ST_FN int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
 ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
 ST_FN uint64_t multiply_high(uint64_t a, uint64_t b) { return (__uint128_t)a * b >> 64; }

@@ -1,10 +1,12 @@
-from libc.stdint cimport uint16_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint64_t
 
 
 cdef extern from "intrinsics.h" namespace "st" nogil:
     const Py_ssize_t VECTOR, FLOAT16_LANES
 
     void prefetch(const void* address)
+    void prefetch_to_write(const void* address)
+    int64_t take_next(int64_t* counter)
     int lowest_bit(uint64_t x)
     int count_bits(uint64_t x)
     uint64_t multiply_high(uint64_t a, uint64_t b)

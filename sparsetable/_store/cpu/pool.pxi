@@ -66,9 +66,9 @@ cdef void pool_bags(Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare) n
                 at, known = 0, min(<Py_ssize_t>CHUNK, end - i)
                 find_keys(&table.index, keys + i, known, table.size, slots)
                 for j in range(min(known, ahead)):
-                    prefetch_row(row_at(values, max(slots[j], 0)), row.nbytes)
+                    prefetch_row(row_at(values, max(slots[j], 0)), row.nbytes, False)
             if at + ahead < known:
-                prefetch_row(row_at(values, max(slots[at + ahead], 0)), row.nbytes)
+                prefetch_row(row_at(values, max(slots[at + ahead], 0)), row.nbytes, False)
             at += 1
             source = <real*>row_at(values, slots[at - 1])
             if slots[at - 1] < 0:

@@ -58,10 +58,10 @@ cdef inline void read_rows(
     cdef Py_ssize_t i, nbytes = read_row(table).nbytes, ahead = rows_ahead(row.nbytes)
     cdef char* to = job.rows + start * nbytes
     for i in range(min(n, ahead)):
-        prefetch_row(row_at(values, max(slots[i], 0)), row.nbytes)
+        prefetch_row(row_at(values, max(slots[i], 0)), row.nbytes, False)
     for i in range(n):
         if i + ahead < n:
-            prefetch_row(row_at(values, max(slots[i + ahead], 0)), row.nbytes)
+            prefetch_row(row_at(values, max(slots[i + ahead], 0)), row.nbytes, False)
         if slots[i] < 0:
             read_absent(job, job.keys[start + i], to, nbytes)
         elif nbytes == row.nbytes:

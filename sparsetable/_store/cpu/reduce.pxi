@@ -8,37 +8,35 @@ from sparsetable._store.cpu.threads cimport Task
 
 
 cdef struct Terms:
-    # The key at position i adds weights[i] * rows[sources[i]].
+    # The key at position i adds weights[i] times its source row.
     Matrix rows
     Row row
-    const int64_t* sources  # or NULL: its own position
     const void* weights  # or NULL: one
 
 
-cdef Terms terms_of(cnp.ndarray rows, cnp.ndarray sources, cnp.ndarray weights) except *:
+cdef Terms terms_of(cnp.ndarray rows, cnp.ndarray weights) except *:
     return Terms(
         rows=matrix_of(rows),
         row=row_of(rows.dtype, cnp.PyArray_DIM(rows, 1)),
-        sources=integers_of(sources),
         weights=data_of(weights),
     )
 
 
-cdef inline char* term_at(const Terms* terms, Py_ssize_t position) noexcept nogil:
-    return row_at(terms.rows, terms.sources[position] if terms.sources else position)
-
-
 cdef void sum_typed(Terms terms, Part part, number* sums) noexcept nogil:
     cdef const number* weights = <const number*>terms.weights
-    cdef Py_ssize_t i, position, width = terms.row.width, ahead = rows_ahead(terms.row.nbytes)
+    cdef Py_ssize_t i, width = terms.row.width, nbytes = terms.row.nbytes
+    cdef Py_ssize_t ahead = rows_ahead(nbytes), last = part.size - 1
+    for i in range(min(ahead, part.size)):
+        prefetch_row(row_at(terms.rows, part.sources[i]), nbytes, False)
+    memset(sums, 0, part.groups * nbytes)
     for i in range(part.size):
-        if i + ahead < part.size:
-            prefetch_row(term_at(&terms, part.positions[i + ahead]), terms.row.nbytes)
-        position = part.positions[i]
+        prefetch_row(row_at(terms.rows, part.sources[min(i + ahead, last)]), nbytes, False)
+        if weights:
+            prefetch(weights + part.positions[min(i + ahead, last)])
         add_row(
             sums + part.group[i] * width,
-            <number*>term_at(&terms, position),
-            weights[position] if weights else <number>1,
+            <number*>row_at(terms.rows, part.sources[i]),
+            weights[part.positions[i]] if weights else <number>1,
             width,
         )
 
@@ -47,7 +45,6 @@ cdef void sum_part(const Terms* terms, const Part* part, char* sums) noexcept no
     """Write a row for each of the part's groups. Half-precision terms are not taken."""
     cdef Element element = terms.row.element
     cdef Py_ssize_t i, nbytes = terms.row.nbytes
-    memset(sums, 0, part.groups * nbytes)
     if element == FLOAT32:
         sum_typed(terms[0], part[0], <float*>sums)
     elif element == FLOAT64:
@@ -55,9 +52,10 @@ cdef void sum_part(const Terms* terms, const Part* part, char* sums) noexcept no
     elif element == INT64_:
         sum_typed(terms[0], part[0], <uint64_t*>sums)
     else:
+        memset(sums, 0, part.groups * nbytes)
         for i in range(part.size):
             add_integers(
-                sums + part.group[i] * nbytes, term_at(terms, part.positions[i]), terms.row
+                sums + part.group[i] * nbytes, row_at(terms.rows, part.sources[i]), terms.row
             )
 
 
@@ -105,7 +103,7 @@ cdef void reduce_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     for g in range(part.groups if job.places else 0):
         part.slots[g] = job.places[part.slots[g]]
     for g in range(part.groups):
-        prefetch_row(row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)]), nbytes)
+        prefetch_row(row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)]), nbytes, True)
         copy_row(row_at(job.rows, part.slots[g]), sums + g * nbytes, nbytes)
 
 
@@ -133,7 +131,7 @@ cdef tuple list_groups(Reduce* job, Batch batch):
 
 def distinct(cnp.ndarray keys not None, cnp.ndarray counts=None):
     """np.unique(keys, return_inverse=True, return_counts=True), in order of first appearance."""
-    cdef Batch batch = group(NULL, keys, counts, 0)
+    cdef Batch batch = group(NULL, keys, None, counts, 0)
     cdef cnp.ndarray inverse = new_like(keys, (), INT64)
     cdef Reduce job
     unique, totals = list_groups(&job, batch)
@@ -154,8 +152,8 @@ def reduce_by_key(
     cdef cnp.ndarray sums, places = None
     cdef Reduce job
     rows = as_matrix(rows)
-    job.terms = terms_of(rows, sources, weights)
-    cdef Batch batch = group(NULL, keys, counts, job.terms.row.nbytes)
+    job.terms = terms_of(rows, weights)
+    cdef Batch batch = group(NULL, keys, sources, counts, job.terms.row.nbytes)
     unique, totals = list_groups(&job, batch)
     if sort:
         order = np.argsort(unique)

@@ -6,7 +6,8 @@ from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from sparsetable._store.cpu.intrinsics cimport (
-    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, narrow_vector, prefetch, widen_vector
+    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, narrow_vector, prefetch, prefetch_to_write,
+    widen_vector,
 )
 from sparsetable._store.formulas cimport (
     dither_bfloat16, dither_float16, from_bfloat16, from_float16, noise, to_bfloat16, to_float16
@@ -75,18 +76,25 @@ cdef inline Row widened(Row row) noexcept nogil:
 
 cdef inline Py_ssize_t rows_ahead(Py_ssize_t nbytes) noexcept nogil:
     """How many rows to prefetch, so that about the same number of lines is always on its way."""
-    return max(2, min(32, 3072 // (nbytes + 1)))
+    return max(2, AHEAD * LINE // max(nbytes, <Py_ssize_t>LINE))
 
 
-cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes) noexcept nogil:
+cdef inline void prefetch_line(const char* line, bint to_write) noexcept nogil:
+    if to_write:
+        prefetch_to_write(line)
+    else:
+        prefetch(line)
+
+
+cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes, bint to_write) noexcept nogil:
     # The processor's own prefetcher takes over on a long row.
     cdef Py_ssize_t at = LINE
-    prefetch(row)
-    while at < min(nbytes, 16 * LINE):
-        prefetch(row + at)
+    prefetch_line(row, to_write)
+    while at < min(nbytes, 32 * LINE):
+        prefetch_line(row + at, to_write)
         at += LINE
     if nbytes % LINE:
-        prefetch(row + nbytes - 1)
+        prefetch_line(row + nbytes - 1, to_write)
 
 
 cdef inline void copy_ends(

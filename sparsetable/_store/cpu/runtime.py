@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from sparsetable._checks import whole_number
 from sparsetable._store.cpu import threads
 
-MAX_THREADS = 1024
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
 
@@ -25,7 +24,7 @@ def set_num_threads(count: int) -> None:
     The default is OpenMP's count, within the CPUs that this process is allowed. A forked child,
     and a build without OpenMP, always use one.
     """
-    threads.set_count(whole_number("the thread count", count, 1, MAX_THREADS))
+    threads.set_count(whole_number("the thread count", count, 1, threads.MAX_THREADS))
 
 
 def _allowed_cpus() -> int:

@@ -37,10 +37,10 @@ class CpuStore(kernels.Core, LocalStore):
     def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
         if rows is not None and self.layout.first is not None:
             self._value_bound = max(self._value_bound, kernels.largest(rows))
-        return self._set(self._group(keys, counts), rows)
+        return self._set(self._group(keys, None, counts), rows)
 
     def add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
-        self._update(self._group(keys, counts), rows, None, None, None)
+        self._update(self._group(keys, None, counts), rows, None, None)
 
     def restore(self, chunk: Chunk) -> None:
         for name in chunk.keys() & self._states.keys():
@@ -50,13 +50,13 @@ class CpuStore(kernels.Core, LocalStore):
 
     def check(self, gradient: Gradient, rule: Rule) -> None:
         if not self._surely_fits(gradient, rule, len(gradient.keys)):
-            self._try_step(self._group(gradient.keys, gradient.counts), gradient, rule)
+            self._try_step(self._group(gradient.keys, gradient.sources, None), gradient, rule)
 
     def apply(self, gradient: Gradient, rule: Rule) -> None:
-        batch = self._group(gradient.keys, gradient.counts)
+        batch = self._group(gradient.keys, gradient.sources, gradient.counts)
         if not self._surely_fits(gradient, rule, len(gradient.keys)):
             self._try_step(batch, gradient, rule)
-        self._update(batch, gradient.rows, gradient.sources, gradient.weights, rule)
+        self._update(batch, gradient.rows, gradient.weights, rule)
 
     def _surely_fits(self, gradient: Gradient, rule: Rule, repeats: int) -> bool:
         if gradient.largest is None:
@@ -69,7 +69,7 @@ class CpuStore(kernels.Core, LocalStore):
         if self._surely_fits(gradient, rule, batch.most):
             return
         limit = largest_finite(self.layout.dtype)
-        position = self._try(batch, gradient.rows, gradient.sources, gradient.weights, rule, limit)
+        position = self._try(batch, gradient.rows, gradient.weights, rule, limit)
         if position is not None:
             raise overflow_error(gradient.keys[position])
 

@@ -1,11 +1,11 @@
 """Runs a job's tasks on OpenMP's threads. `work` is about the bytes that a job touches."""
 
 from cpython.pystate cimport PyThreadState
-from cython.parallel cimport prange, threadid
-from libc.stdint cimport uint64_t
+from cython.parallel cimport prange
+from libc.stdint cimport int64_t, uint64_t
 
 from sparsetable._store.cpu.intrinsics cimport (
-    float_mode, ieee_mode, instruction_level, set_float_mode
+    float_mode, ieee_mode, instruction_level, set_float_mode, take_next
 )
 
 
@@ -30,6 +30,9 @@ cdef extern from * nogil:
 
 cdef enum:
     WORK_PER_THREAD = 96 << 10  # less than this does not repay waking a thread
+    THREAD_LIMIT = 256
+
+MAX_THREADS = THREAD_LIMIT
 
 cdef int chosen = 0, allowed = 1
 cdef bint serial = not HAS_OPENMP
@@ -38,7 +41,7 @@ cdef bint serial = not HAS_OPENMP
 cdef int thread_count() noexcept nogil:
     if serial:
         return 1
-    return chosen if chosen else min(omp_get_max_threads(), allowed)
+    return chosen if chosen else min(omp_get_max_threads(), allowed, <int>THREAD_LIMIT)
 
 
 def get_count():
@@ -70,22 +73,43 @@ cdef int threads_for(Py_ssize_t work) noexcept nogil:
     return min(thread_count(), work // WORK_PER_THREAD)
 
 
+cdef struct Queue:
+    int64_t next, stop
+    char padding[112]  # keeps each on cache lines of its own
+
+
 cdef void run(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
-    cdef Py_ssize_t i
-    if threads == 1 or tasks <= 1:
-        for i in range(tasks):
-            run_one(task, job, i, 0)
+    """Each thread starts on a stretch of the tasks, the same in every pass, then helps the others.
+
+    So what one pass leaves in a core's cache is mostly there for the next.
+    """
+    cdef Queue queues[THREAD_LIMIT]
+    cdef int thread
+    if tasks <= 1:
+        threads = 1
+    for thread in range(threads):
+        queues[thread].next = tasks * thread // threads
+        queues[thread].stop = tasks * (thread + 1) // threads
+    if threads == 1:
+        serve(task, job, queues, 1, 0)
     else:
-        for i in prange(tasks, num_threads=threads, schedule="guided"):
-            run_one(task, job, i, threadid())
+        for thread in prange(threads, num_threads=threads, schedule="static"):
+            serve(task, job, queues, threads, thread)
 
 
-cdef inline void run_one(Task task, void* job, Py_ssize_t i, int thread) noexcept nogil:
-    # Every thread rounds alike, or the bits would depend on which one got the task.
+cdef void serve(Task task, void* job, Queue* queues, int threads, int thread) noexcept nogil:
+    # Every thread rounds alike, or the bits would depend on which one got a task.
     cdef uint64_t mode = float_mode()
+    cdef Queue* queue
+    cdef int64_t i, turn
     if mode != ieee_mode(mode):
         set_float_mode(ieee_mode(mode))
-    task(job, i, thread)
+    for turn in range(min(threads, 8)):
+        queue = &queues[(thread + turn) % threads]
+        while queue.next < queue.stop:
+            i = take_next(&queue.next)
+            if i < queue.stop:
+                task(job, i, thread)
     if mode != ieee_mode(mode):
         set_float_mode(mode)
 

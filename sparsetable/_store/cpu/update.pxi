@@ -45,7 +45,8 @@ cdef struct Update:
     double settings[5]  # in the order that the formula takes them
     double weight_decay
     double limit  # a trial's largest allowed value; zero if this is no trial
-    Py_ssize_t tile_rows, tile_bytes
+    int states  # columns of state that the formula uses
+    Py_ssize_t tile_rows, tile_bytes, ahead
     Scratch sums, tiles, outcomes
 
 
@@ -100,10 +101,11 @@ cdef void run_formula(
             w[j] = ftrl(w[j], g[j], &s[j], &t[j], lr, a, b, c)
 
 
-cdef inline int states_of(const Update* job) noexcept nogil:
-    if job.formula == ADD:
-        return 0
-    return (job.table.columns[STATE].stride > 0) + (job.table.columns[STATE + 1].stride > 0)
+cdef inline void prefetch_slot(const Update* job, int64_t slot) noexcept nogil:
+    cdef int column
+    for column in range(VALUES, STATE + job.states):
+        prefetch_row(cell(job.table, column, slot), job.table.columns[column].stride, True)
+    prefetch_to_write(cell(job.table, USAGE, slot))
 
 
 cdef inline void load_tile(
@@ -113,22 +115,22 @@ cdef inline void load_tile(
     cdef Row row = table.row
     cdef Matrix column = table.columns[VALUES], usage = table.columns[USAGE]
     cdef const int64_t* slots = part.slots
-    cdef Py_ssize_t g, k, coming, nbytes = widened(row).nbytes, last = part.groups - 1
-    cdef Py_ssize_t ahead = max(job.tile_rows, rows_ahead(nbytes))
+    cdef Py_ssize_t g, k, coming, nbytes = widened(row).nbytes
+    cdef Py_ssize_t ahead = job.ahead, last = part.groups - 1
     cdef char* to = tile
     for g in range(start, stop):
         coming = slots[min(g + ahead, last)]
-        prefetch_row(row_at(column, coming), row.nbytes)
-        prefetch(row_at(usage, coming))
+        prefetch_row(row_at(column, coming), row.nbytes, True)
+        prefetch_to_write(row_at(usage, coming))
         if slots[g] >= 0:
             load_row(to, row_at(column, slots[g]), row)
         else:
             first_row(table, key_of(job.groups.seed, part.hashes[g]), to, True)
         to += nbytes
-    for k in range(states_of(job)):
+    for k in range(job.states):
         column, to = table.columns[STATE + k], tile + (k + 1) * job.tile_bytes
         for g in range(start, stop):
-            prefetch_row(row_at(column, slots[min(g + ahead, last)]), column.stride)
+            prefetch_row(row_at(column, slots[min(g + ahead, last)]), column.stride, True)
             if slots[g] >= 0:
                 copy_row(to, row_at(column, slots[g]), column.stride)
             else:
@@ -159,7 +161,7 @@ cdef inline void store_tile(
             )
         note_write(table, slots[g], part.counts[g])
         source += nbytes
-    for k in range(states_of(job)):
+    for k in range(job.states):
         column, source = table.columns[STATE + k], tile + (k + 1) * job.tile_bytes
         for g in range(start, stop):
             copy_row(row_at(column, slots[g]), source, column.stride)
@@ -174,7 +176,7 @@ cdef inline void measure(
     cdef Py_ssize_t k, nbytes, itemsize = 8 if row.element == FLOAT64 else 4
     cdef const char* at = tile + start * row.nbytes
     outcome.value = max(outcome.value, magnitude(at, rows * row.width, row.element))
-    for k in range(states_of(job)):
+    for k in range(job.states):
         nbytes = job.table.columns[STATE + k].stride
         at = tile + (k + 1) * job.tile_bytes + start * nbytes
         outcome.state = max(outcome.state, magnitude(at, rows * nbytes // itemsize, row.element))
@@ -203,6 +205,8 @@ cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Outcome* outcome = <Outcome*>share_of(job.outcomes, thread)
     cdef Row row = job.terms.row
     cdef Py_ssize_t g, rows, start = 0
+    for g in range(min(job.ahead, part.groups)):
+        prefetch_slot(job, part.slots[g])
     sum_part(&job.terms, &part, sums)
     while start < part.groups:
         rows = min(job.tile_rows, part.groups - start)
@@ -233,8 +237,10 @@ cdef int plan_update(Update* job, const Table* table, Batch batch, Terms terms, 
         job.formula, job.weight_decay = FORMULAS[rule.formula], rule.weight_decay
         for k, value in enumerate(rule.settings):
             job.settings[k] = value
+        job.states = (table.columns[STATE].stride > 0) + (table.columns[STATE + 1].stride > 0)
     job.tile_rows = max(1, min(32, TILE // terms.row.width))
     job.tile_bytes = whole_lines(job.tile_rows * terms.row.nbytes)
+    job.ahead = max(job.tile_rows, rows_ahead(table.row.nbytes) * 2 // (2 + job.states))
     job.sums = batch.scratch(batch.most_groups() * terms.row.nbytes)
     job.tiles = batch.scratch(3 * job.tile_bytes)
     job.outcomes = batch.scratch(sizeof(Outcome))

@@ -107,6 +107,6 @@ cdef void set_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         )
     for g in range(n):
         if g + ahead < n:
-            prefetch_row(row_at(values, part.slots[g + ahead]), nbytes)
-            prefetch_row(row_at(job.values, part.first[g + ahead]), nbytes)
+            prefetch_row(row_at(values, part.slots[g + ahead]), nbytes, True)
+            prefetch_row(row_at(job.values, part.first[g + ahead]), nbytes, False)
         copy_row(row_at(values, part.slots[g]), row_at(job.values, part.first[g]), nbytes)
