@@ -11,8 +11,10 @@
 
 namespace st {
 
-ST_FN void prefetch(const void* address) { __builtin_prefetch(address); }
-ST_FN void prefetch_to_write(const void* address) { __builtin_prefetch(address, 1); }
+// Without the empty asm, GCC deletes a loop or function that does nothing but prefetch.
+ST_FN void prefetch(const void* at) { __builtin_prefetch(at); __asm__ volatile(""); }
+ST_FN void prefetch_to_write(const void* at) { __builtin_prefetch(at, 1); __asm__ volatile(""); }
+
 ST_FN int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
 ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
@@ -47,6 +49,20 @@ template <int BYTES, class T> ST_FN void add_bytes(T* to, const T* row, T weight
 }
 template <class T> ST_FN void add_vector(T* to, T* row, T w) { add_bytes<VECTOR>(to, row, w); }
 template <class T> ST_FN void add_16_bytes(T* to, T* row, T w) { add_bytes<16>(to, row, w); }
+
+// In 64 bytes of lanes whatever the instruction set, so that the bits are the same on all.
+template <class T> ST_FN T sum_of_squares(const T* row, long width) {
+  typedef T line __attribute__((vector_size(64), aligned(1), may_alias));
+  typedef T quarter __attribute__((vector_size(16)));
+  union { line whole; quarter parts[4]; } sum = {};
+  long j = 0, lanes = 64 / sizeof(T);
+  for (; j + lanes <= width; j += lanes) sum.whole += *(const line*)(row + j) * *(const line*)(row + j);
+  quarter four = (sum.parts[0] + sum.parts[2]) + (sum.parts[1] + sum.parts[3]);
+  T total = four[0] + four[1];
+  if constexpr (sizeof(T) == 4) total += four[2] + four[3];
+  for (; j < width; j++) total += row[j] * row[j];
+  return total;
+}
 
 // Convert FLOAT16_LANES elements. Without the instructions, the loops of formulas.h do it all.
 #if defined(__AVX512F__)

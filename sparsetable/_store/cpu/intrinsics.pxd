@@ -14,6 +14,7 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
 
     void add_vector[T](T* to, T* row, T weight)
     void add_16_bytes[T](T* to, T* row, T weight)
+    T sum_of_squares[T](T* row, Py_ssize_t width)
     void widen_vector(float* to, const uint16_t* row)
     void narrow_vector(uint16_t* to, const float* row)
 

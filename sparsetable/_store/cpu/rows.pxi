@@ -2,7 +2,7 @@
 
 cimport numpy as cnp
 from libc.math cimport INFINITY
-from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
 from sparsetable._store.cpu.intrinsics cimport (
@@ -95,6 +95,17 @@ cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes, bint to_write)
         at += LINE
     if nbytes % LINE:
         prefetch_line(row + nbytes - 1, to_write)
+
+
+cdef inline void prefetch_rows(Matrix rows, const int64_t* index, Py_ssize_t n) noexcept nogil:
+    """To write them. In tight loops: only prefetches close together overlap their page walks."""
+    cdef Py_ssize_t i, at = 0
+    while at < min(rows.stride, 32 * LINE):
+        for i in range(n):
+            prefetch_to_write(row_at(rows, index[i]) + at)
+        at += LINE
+    for i in range(n if rows.stride % LINE and LINE % rows.stride else 0):  # they straddle lines
+        prefetch_to_write(row_at(rows, index[i] + 1) - 1)
 
 
 cdef inline void copy_ends(

@@ -7,6 +7,7 @@ from cpython.pystate cimport PyThreadState
 from libc.stdint cimport int64_t, uint16_t
 from libc.string cimport memset
 
+from sparsetable._store.cpu.intrinsics cimport sum_of_squares
 from sparsetable._store.formulas cimport adagrad_rate, adam, decayed, ftrl, momentum, sgd
 
 
@@ -27,8 +28,7 @@ cdef dict FORMULAS = {
 
 
 cdef enum:
-    TILE = 256  # elements, or one row if that is longer
-    LANES = 16  # of a sum of squares. Fixed, so that its bits are the same everywhere.
+    TILE = 1024  # elements, or one row if that is longer
 
 
 cdef struct Outcome:
@@ -46,24 +46,8 @@ cdef struct Update:
     double weight_decay
     double limit  # a trial's largest allowed value; zero if this is no trial
     int states  # columns of state that the formula uses
-    Py_ssize_t tile_rows, tile_bytes, ahead
+    Py_ssize_t tile_rows, tile_bytes
     Scratch sums, tiles, outcomes
-
-
-cdef inline real mean_square(const real* row, Py_ssize_t width) noexcept nogil:
-    cdef real lanes[LANES]
-    cdef Py_ssize_t j, start = 0
-    for j in range(LANES):
-        lanes[j] = 0
-    while start + LANES <= width:
-        for j in range(LANES):
-            lanes[j] += row[start + j] * row[start + j]
-        start += LANES
-    for j in range(width - start):
-        lanes[j] += row[start + j] * row[start + j]
-    add_row(&lanes[0], &lanes[8], 1, 8)
-    add_row(&lanes[0], &lanes[4], 1, 4)
-    return ((lanes[0] + lanes[2]) + (lanes[1] + lanes[3])) / <real>width
 
 
 cdef void run_formula(
@@ -88,9 +72,9 @@ cdef void run_formula(
             w[j] = sgd(w[j], g[j], adagrad_rate(g[j] * g[j], &s[j], lr, a))
     elif job.formula == ROWWISE_ADAGRAD:
         for j in range(rows):
-            t[j] = mean_square(g + j * width, width)
+            t[j] = sum_of_squares(g + j * width, width)
         for j in range(rows):
-            t[j] = adagrad_rate(t[j], &s[j], lr, a)
+            t[j] = adagrad_rate(t[j] / <real>width, &s[j], lr, a)
         for j in range(rows):
             add_row(w + j * width, g + j * width, -t[j], width)
     elif job.formula == ADAM:
@@ -101,11 +85,12 @@ cdef void run_formula(
             w[j] = ftrl(w[j], g[j], &s[j], &t[j], lr, a, b, c)
 
 
-cdef inline void prefetch_slot(const Update* job, int64_t slot) noexcept nogil:
-    cdef int column
-    for column in range(VALUES, STATE + job.states):
-        prefetch_row(cell(job.table, column, slot), job.table.columns[column].stride, True)
-    prefetch_to_write(cell(job.table, USAGE, slot))
+cdef inline void prefetch_tile(const Update* job, const Part* part, Py_ssize_t start) noexcept nogil:
+    cdef const Matrix* columns = &job.table.columns[0]
+    cdef Py_ssize_t c, n = min(job.tile_rows, part.groups - start)
+    for c in range(VALUES, STATE + job.states):
+        prefetch_rows(columns[c], part.slots + start, n)
+    prefetch_rows(columns[USAGE], part.slots + start, n)
 
 
 cdef inline void load_tile(
@@ -113,15 +98,11 @@ cdef inline void load_tile(
 ) noexcept nogil:
     cdef const Table* table = job.table
     cdef Row row = table.row
-    cdef Matrix column = table.columns[VALUES], usage = table.columns[USAGE]
+    cdef Matrix column = table.columns[VALUES]
     cdef const int64_t* slots = part.slots
-    cdef Py_ssize_t g, k, coming, nbytes = widened(row).nbytes
-    cdef Py_ssize_t ahead = job.ahead, last = part.groups - 1
+    cdef Py_ssize_t g, k, nbytes = widened(row).nbytes
     cdef char* to = tile
     for g in range(start, stop):
-        coming = slots[min(g + ahead, last)]
-        prefetch_row(row_at(column, coming), row.nbytes, True)
-        prefetch_to_write(row_at(usage, coming))
         if slots[g] >= 0:
             load_row(to, row_at(column, slots[g]), row)
         else:
@@ -130,7 +111,6 @@ cdef inline void load_tile(
     for k in range(job.states):
         column, to = table.columns[STATE + k], tile + (k + 1) * job.tile_bytes
         for g in range(start, stop):
-            prefetch_row(row_at(column, slots[min(g + ahead, last)]), column.stride, True)
             if slots[g] >= 0:
                 copy_row(to, row_at(column, slots[g]), column.stride)
             else:
@@ -205,11 +185,11 @@ cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Outcome* outcome = <Outcome*>share_of(job.outcomes, thread)
     cdef Row row = job.terms.row
     cdef Py_ssize_t g, rows, start = 0
-    for g in range(min(job.ahead, part.groups)):
-        prefetch_slot(job, part.slots[g])
+    prefetch_tile(job, &part, 0)
     sum_part(&job.terms, &part, sums)
     while start < part.groups:
         rows = min(job.tile_rows, part.groups - start)
+        prefetch_tile(job, &part, start + rows)
         load_tile(job, &part, start, start + rows, tile)
         if row.element == FLOAT32:
             run_formula(job, <float*>tile, <float*>sums, <float*>s, <float*>t, rows)
@@ -240,7 +220,6 @@ cdef int plan_update(Update* job, const Table* table, Batch batch, Terms terms, 
         job.states = (table.columns[STATE].stride > 0) + (table.columns[STATE + 1].stride > 0)
     job.tile_rows = max(1, min(32, TILE // terms.row.width))
     job.tile_bytes = whole_lines(job.tile_rows * terms.row.nbytes)
-    job.ahead = max(job.tile_rows, rows_ahead(table.row.nbytes) * 2 // (2 + job.states))
     job.sums = batch.scratch(batch.most_groups() * terms.row.nbytes)
     job.tiles = batch.scratch(3 * job.tile_bytes)
     job.outcomes = batch.scratch(sizeof(Outcome))
