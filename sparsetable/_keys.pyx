@@ -1,10 +1,12 @@
 """The loops of sparsetable.keys, which visit one Python object at a time."""
 
+cimport cython
 cimport numpy as cnp
+from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
-from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 from cpython.object cimport PyObject
-from cpython.unicode cimport PyUnicode_AsUTF8String
+from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
 
 from sparsetable._store.cpu.intrinsics cimport prefetch
@@ -80,11 +82,30 @@ cdef inline bint is_decimal(const char* text, Py_ssize_t length, uint64_t* bits)
     return not negative or value <= <uint64_t>1 << 63
 
 
-cdef inline uint64_t hash_bytes(bytes text, uint64_t salt, seed) except? 0:
-    cdef uint64_t bits
-    if is_decimal(PyBytes_AS_STRING(text), PyBytes_GET_SIZE(text), &bits):
-        return hash_integer(bits, salt)
-    return xxh3(text, seed) if salt else xxh3(text)
+@cython.final
+cdef class Hasher:
+    """Lends xxhash one text after another as a buffer, which saves making bytes of each."""
+
+    cdef const char* text
+    cdef Py_ssize_t length
+    cdef uint64_t salt
+    cdef object seed
+
+    def __cinit__(self, salt):
+        self.salt = self.seed = salt
+
+    def __getbuffer__(self, Py_buffer* view, int flags):
+        PyBuffer_FillInfo(view, self, <void*>self.text, self.length, True, flags)
+
+    cdef inline uint64_t hash(self, value) except? 0:
+        cdef uint64_t bits
+        if isinstance(value, str):
+            self.text = PyUnicode_AsUTF8AndSize(value, &self.length)
+        else:
+            self.text, self.length = PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value)
+        if is_decimal(self.text, self.length, &bits):
+            return hash_integer(bits, self.salt)
+        return PyLong_AsUnsignedLongLongMask(xxh3(self, self.seed) if self.salt else xxh3(self))
 
 
 def hash_integers(const int64_t[::1] values, uint64_t salt, int64_t[::1] keys):
@@ -100,18 +121,16 @@ def hash_objects(cnp.ndarray values, uint64_t salt, int64_t[::1] keys):
     cdef Py_ssize_t i, n = keys.shape[0]
     cdef uint64_t bits
     cdef list others = []
-    cdef object seed = salt
+    cdef Hasher hasher = Hasher(salt)
     for i in range(n):
         prefetch(objects[min(i + 8, n - 1)])
         value = <object>objects[i]
-        if isinstance(value, str):
-            keys[i] = hash_bytes(PyUnicode_AsUTF8String(value), salt, seed)
-        elif isinstance(value, bytes):
-            keys[i] = hash_bytes(bytes(value), salt, seed)
+        if isinstance(value, (str, bytes)):
+            keys[i] = hasher.hash(value)
         elif (integer := as_int(value)) is None:
             others.append(i)
         elif fits(integer, &bits):
             keys[i] = hash_integer(bits, salt)
         else:
-            keys[i] = hash_bytes(b"%d" % integer, salt, seed)
+            keys[i] = hasher.hash(str(integer))
     return others

@@ -11,17 +11,14 @@ from sparsetable._store.base import COUNT_BITS, MAX_COUNT, Array, Chunk, Column,
 USAGE = Column((), np.dtype(np.uint64))
 _SCAN_ROWS = 1 << 16  # a scan's temporaries stay in cache
 _SAMPLE_ROWS = 4096
+# A row's rank is its usage rotated right: (last step, count) for LRU, (count, last step) for LFU.
+_ROTATIONS = {"lru": 0, "lfu": COUNT_BITS}
 
 
 def fixed_columns(layout: Layout) -> dict[str, Column]:
     """The columns that do not depend on the optimizer."""
     columns = {"keys": Column((), np.dtype(np.int64)), "values": Column(layout.shape, layout.dtype)}
     return {**columns, "usage": USAGE} if layout.counted else columns
-
-
-def _rank(usage: Array, order: str) -> Array:
-    """Orders rows by (last step, count) for "lru", and by (count, last step) for "lfu"."""
-    return usage if order == "lru" else usage << (64 - COUNT_BITS) | usage >> COUNT_BITS
 
 
 class LocalStore(Store):
@@ -32,6 +29,10 @@ class LocalStore(Store):
     @abstractmethod
     def trim(self, rows: int) -> None:
         """Give back memory held for more than `rows`, where that is cheap or there is much."""
+
+    @abstractmethod
+    def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:
+        """The slots whose usage, rotated right by `bits`, is at most `ceiling`; and those ranks."""
 
     def _matrix(self, name: str) -> Array:
         return self.column(name).reshape(len(self), math.prod(self.columns[name].shape))
@@ -75,49 +76,51 @@ class LocalStore(Store):
             part -= (part & MAX_COUNT) >> 1
 
     def lowest(self, least: int, most: int, order: str, spared: Array) -> Array:
-        """The keys of the `most` lowest-ranked rows, leaving out `spared` unless `least` needs them.
+        """The keys of the `most` lowest-ranked rows, without `spared` unless `least` needs them.
 
         `spared` keys were written in this step. Ties go by key, never by slot, so a store that was
         restored in another order chooses the same.
         """
-        xp, usage = self.device.xp, self.column("usage")
-        slots = self._lowest_slots(most, order, None)
-        if len(spared) and int(usage[slots].max()) >> COUNT_BITS == self.step:
+        xp, bits = self.device.xp, _ROTATIONS[order]
+        slots, ranks = self._lowest(most, bits, None)
+        newest = ranks.max() >> COUNT_BITS if order == "lru" else (ranks << bits).max() >> bits
+        if len(spared) and newest == self.step:
             eligible, found = xp.ones(len(self), bool), self.find(spared)
             eligible[found[found >= 0]] = False
-            slots = self._lowest_slots(most, order, eligible)
+            slots, _ = self._lowest(most, bits, eligible)
             if len(slots) < least:
-                more = self._lowest_slots(least - len(slots), order, ~eligible)
+                more, _ = self._lowest(least - len(slots), bits, ~eligible)
                 slots = xp.concatenate([slots, more])
-        return self.column("keys")[slots]
+        return self._keys_at(slots)
 
-    def _lowest_slots(self, count: int, order: str, eligible: Array | None) -> Array:
+    def _keys_at(self, slots: Array) -> Array:
+        return self.device.copy_rows(self._matrix("keys"), slots, None, gather=True)[:, 0]
+
+    def _lowest(self, count: int, bits: int, eligible: Array | None) -> tuple[Array, Array]:
         xp = self.device.xp
-        slots = self._candidates(count, order, eligible)
+        slots, ranks = self._candidates(count, bits, eligible)
         if len(slots) <= count:
-            return slots
-        ranks = _rank(self.column("usage")[slots], order)
+            return slots, ranks
         edge = xp.partition(ranks, count - 1)[count - 1]
         chosen, tied = ranks < edge, xp.flatnonzero(ranks == edge)
         room = count - int(xp.count_nonzero(chosen))
         # Scrambled, since small ids are often the popular ones. An odd factor keeps them distinct.
-        lots = self.column("keys")[slots[tied]] * -0x61C8864680B583EB
+        lots = self._keys_at(slots[tied]) * -0x61C8864680B583EB
         chosen[tied] = lots <= xp.partition(lots, room - 1)[room - 1]
-        return slots[xp.flatnonzero(chosen)]
+        positions = xp.flatnonzero(chosen)
+        return slots[positions], ranks[positions]
 
-    def _candidates(self, count: int, order: str, eligible: Array | None) -> Array:
-        """All eligible slots up to a rank that a sample suggests: `count` or more, if there are."""
-        xp, usage = self.device.xp, self.column("usage")
-        sample = xp.sort(_rank(usage[:: len(usage) // _SAMPLE_ROWS | 1], order))
-        expected = count * len(sample) / len(usage)
+    def _candidates(self, count: int, bits: int, eligible: Array | None) -> tuple[Array, Array]:
+        """All eligible rows up to a rank that a sample suggests: `count` or more, if there are."""
+        sample = self.column("usage")[:: len(self) // _SAMPLE_ROWS | 1]
+        sample = self.device.xp.sort(sample >> bits | sample << (-bits % 64))
+        expected = count * len(sample) / len(self)
         at = int(expected + 3 * math.sqrt(expected)) + 1
         while True:
-            ceiling = sample[at] if at < len(sample) else 2**64 - 1
-            low = xp.empty(len(usage), bool)
-            for start in range(0, len(usage), _SCAN_ROWS):
-                part = slice(start, start + _SCAN_ROWS)
-                xp.less_equal(_rank(usage[part], order), ceiling, out=low[part])
-            slots = xp.flatnonzero(low if eligible is None else low & eligible)
+            ceiling = int(sample[at]) if at < len(sample) else 2**64 - 1
+            slots, ranks = self._ranked_up_to(bits, ceiling)
+            if eligible is not None:
+                slots, ranks = slots[eligible[slots]], ranks[eligible[slots]]
             if len(slots) >= count or at >= len(sample):
-                return slots
+                return slots, ranks
             at *= 4

@@ -40,15 +40,15 @@ cdef Py_ssize_t whole_pages(Py_ssize_t size) noexcept:
 
 cdef char* map_aligned(Py_ssize_t room, int access) noexcept:
     """Zeroed memory that starts on a huge page, or NULL."""
-    cdef char* start = <char*>mmap(
-        NULL, room + HUGE_PAGE, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0
-    )
+    # Between addresses aligned to a gigabyte, the kernel moves whole page tables at a time.
+    cdef size_t align = 1 << 30 if access == PROT_NONE and room >= 1 << 29 else HUGE_PAGE
+    cdef char* start = <char*>mmap(NULL, room + align, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
     if start == MAP_FAILED:
         return NULL
-    cdef Py_ssize_t lead = -<size_t>start % <size_t>HUGE_PAGE
+    cdef size_t lead = -<size_t>start % align
     if lead:
         munmap(start, lead)
-    munmap(start + lead + room, HUGE_PAGE - lead)
+    munmap(start + lead + room, align - lead)
     return start + lead
 
 

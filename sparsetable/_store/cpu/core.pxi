@@ -214,15 +214,16 @@ cdef class Core:
         self._state_bound = max(self._state_bound, outcome.state)
 
     def erase(self, cnp.ndarray keys not None):
-        cdef Py_ssize_t n = cnp.PyArray_SIZE(keys), most = min(n, self.table.size)
-        cdef cnp.ndarray erased = new_rows(most, (), INT64), slots = np.zeros(2 * most, np.uint32)
+        cdef Batch batch = group(&self.table, keys, None, None, LINE)
+        cdef Py_ssize_t n = batch.job.n
+        cdef cnp.ndarray erased = new_rows(n, (), INT64), slots = np.zeros(2 * n, np.uint32)
         cdef Erase job = Erase(
-            table=&self.table, erased=0, moves=0, keys=integers_of(erased),
-            holes=<uint32_t*>data_of(slots), movers=<uint32_t*>data_of(slots) + most,
+            table=&self.table, groups=&batch.job, parity=0, erased=0, moves=0,
+            keys=integers_of(erased), holes=<uint32_t*>data_of(slots),
+            movers=<uint32_t*>data_of(slots) + n,
         )
-        cdef const int64_t* asked = integers_of(keys)
         cdef PyThreadState* state = release_gil(work_for(&self.table, n))
-        erase_keys(&job, asked, n)
+        erase_keys(&job)
         restore_gil(state)
         self.version += 1
         self.removals += job.erased

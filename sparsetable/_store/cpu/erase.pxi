@@ -5,28 +5,49 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 cdef struct Erase:
     Table* table
+    const Groups* groups
+    int parity
     Py_ssize_t erased, moves
     int64_t* keys  # output: the keys that went
-    # Working memory, an entry for each key that is asked for.
+    # Working memory, zeroed, with an entry for each key of the batch.
     uint32_t* holes
-    uint32_t* movers  # zeroed
+    uint32_t* movers
 
 
-cdef void erase_keys(Erase* job, const int64_t* keys, Py_ssize_t n) noexcept nogil:
+cdef void remove_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
+    cdef Erase* job = <Erase*>context
     cdef Index index = job.table.index
-    cdef Py_ssize_t i, size, moves = 0, erased = 0
-    cdef int64_t key, slot
+    cdef Py_ssize_t g, p = 2 * task + job.parity
+    cdef Part part = job.groups.part[p]
     cdef Bucket* coming
-    for i in range(n):
-        if i + AHEAD < n:
-            coming = home(&index, hash_of(index.seed, keys[i + AHEAD]))
-            prefetch(coming)
-            prefetch(coming + 1)
-        key = keys[i]
-        slot = remove(&index, hash_of(index.seed, key))
-        if slot >= 0:
-            job.keys[erased], job.holes[erased] = key, slot
-            erased += 1
+    for g in range(-min(<Py_ssize_t>AHEAD // 4, part.groups), part.groups):
+        coming = home(&index, part.hashes[min(g + AHEAD // 4, part.groups - 1)])
+        prefetch_to_write(coming)
+        prefetch(coming + 1)
+        prefetch(coming + 2)
+        if g >= 0 and part.slots[g] >= 0:
+            remove(&index, part.hashes[g])
+
+
+cdef void erase_keys(Erase* job) noexcept nogil:
+    cdef const Groups* groups = job.groups
+    cdef Py_ssize_t i, g, size, moves = 0, erased = 0
+    cdef uint32_t slot, went
+    cdef Part part
+    # A removal may reach into the next part's stretch of the index: the even parts go first.
+    cdef bint apart = job.table.index.old_size > <uint64_t>groups.parts * (LONGEST_RUN + 4)
+    for i in range(2):
+        job.parity = i
+        run(remove_task, job, (groups.parts + 1 - i) // 2, groups.threads if apart else 1)
+    # List the holes in batch order, which unlike the parts is the same in every process.
+    for i in range(groups.parts):
+        part = groups.part[i]
+        for g in range(part.groups):
+            job.holes[part.first[g]] = part.slots[g] + 1
+    for i in range(groups.n):
+        slot = job.holes[i]
+        job.keys[erased], job.holes[erased] = key_of(groups.seed, groups.hashes[i]), slot - 1
+        erased += slot > 0
     size = job.table.size - erased
     # Of the slots past the new size, mark those that went; then list the others.
     for i in range(erased):
@@ -37,9 +58,8 @@ cdef void erase_keys(Erase* job, const int64_t* keys, Py_ssize_t n) noexcept nog
             moves += 1
     job.erased, job.moves, moves = erased, moves, 0
     for i in range(erased):
-        if not job.movers[i]:
-            job.movers[moves] = size + i
-            moves += 1
+        went, job.movers[moves] = job.movers[i], size + i
+        moves += not went
     run(move_task, job, pieces(moves, CHUNK), threads_for(work_for(job.table, moves)))
     job.table.size = size
 
@@ -55,10 +75,13 @@ cdef void move_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Matrix column
     for i in range(n):
         hashes[i] = hash_of(table.index.seed, keys_of(table)[movers[i]])
-    for i in range(n):
-        prefetch(home(&table.index, hashes[min(i + AHEAD, n - 1)]))
-        bucket = locate(&table.index, hashes[i])
-        bucket.slots[lowest_bit(matches(bucket, hashes[i]))] = holes[i]
+    for i in range(-min(<Py_ssize_t>AHEAD // 2, n), n):
+        bucket = home(&table.index, hashes[min(i + AHEAD // 2, n - 1)])
+        prefetch_to_write(bucket)
+        prefetch(bucket + 1)
+        if i >= 0:
+            bucket = locate(&table.index, hashes[i])
+            bucket.slots[lowest_bit(matches(bucket, hashes[i]))] = holes[i]
     for c in range(COLUMNS):
         column = table.columns[c]
         ahead = rows_ahead(column.stride)

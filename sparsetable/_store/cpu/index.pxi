@@ -2,13 +2,11 @@
 #
 # A bucket is one cache line of five entries; a full bucket spills into the next. The hash is a
 # bijection, so equal hashes mean equal keys and no key is reserved. A hash's home is
-# hash * size / 2**64, which keeps hashes in order. So the index grows in place, a little with each
-# insert: hashes above `cursor` have moved up to their homes in the new size, the others not yet.
+# hash * size / 2**64, which keeps hashes in order. While the index grows, hashes above `cursor`
+# have their homes in the new size, and the others still in the old.
 
-from libc.stdint cimport UINT64_MAX, int64_t, uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from sparsetable._store.cpu.buffer cimport HUGE_PAGE
 from sparsetable._store.cpu.intrinsics cimport lowest_bit, match_five, multiply_high, prefetch
 from sparsetable._store.formulas cimport mix, unmix
 
@@ -21,8 +19,6 @@ cdef enum:
     ENTRIES = 5
     CHUNK = 2048  # keys that one probe takes
     AHEAD = 96  # keys between a prefetch and its use
-    PACE = 8  # buckets moved for each key that is added
-    STRIDE = 256  # buckets moved at a time
     # At the highest load, and with a seed that keys cannot know, the chance of spilling past
     # either bound is below 1e-50.
     SPARE = 64  # buckets after the last home
@@ -38,6 +34,10 @@ cdef struct Bucket:
 cdef struct Index:
     Bucket* buckets
     uint64_t seed, size, old_size, cursor
+
+
+cdef void overflowed() noexcept nogil:
+    Py_FatalError("sparsetable: the index overflowed")
 
 
 cdef inline uint64_t hash_of(uint64_t seed, int64_t key) noexcept nogil:
@@ -140,7 +140,7 @@ cdef inline bint place_before(
 
 cdef inline void place(const Index* index, uint64_t hash, uint32_t slot) noexcept nogil:
     if not place_before(home(index, hash), last_bucket(index), hash, slot):
-        Py_FatalError("sparsetable: the index overflowed")
+        overflowed()
 
 
 cdef inline void take_out(Bucket* bucket, int entry) noexcept nogil:
@@ -149,16 +149,13 @@ cdef inline void take_out(Bucket* bucket, int entry) noexcept nogil:
     bucket.slots[entry] = bucket.slots[bucket.count]
 
 
-cdef inline int64_t remove(const Index* index, uint64_t hash) noexcept nogil:
-    """Drop an entry and return its slot, or -1. Spilled entries move back, so no mark is left."""
+cdef inline void remove(const Index* index, uint64_t hash) noexcept nogil:
+    """Drop an entry that is there. Spilled entries move back, so no mark is left."""
     cdef Bucket* hole = locate(index, hash)
     cdef Bucket* later = hole
     cdef unsigned found = matches(hole, hash)
     cdef bint spills = hole.count == ENTRIES
     cdef int entry
-    if not found:
-        return -1
-    cdef int64_t slot = hole.slots[lowest_bit(found)]
     take_out(hole, lowest_bit(found))
     while spills:
         later += 1
@@ -171,59 +168,3 @@ cdef inline int64_t remove(const Index* index, uint64_t hash) noexcept nogil:
             place_before(hole, later, later.hashes[entry], later.slots[entry])
             take_out(later, entry)
             hole = later
-    return slot
-
-
-cdef inline bint is_crowded(uint64_t size, Py_ssize_t rows) noexcept nogil:
-    return 4 * <uint64_t>rows > 15 * size
-
-
-cdef uint64_t size_for(Py_ssize_t rows) noexcept nogil:
-    """Three rows a bucket, 21 bytes each; a small index can afford half that load."""
-    cdef uint64_t page = HUGE_PAGE // sizeof(Bucket)
-    cdef uint64_t length = max(rows // 3, min(rows * 2 // 3, 1 << 18)) + 1 + SPARE
-    if length >= 8 * page:
-        length -= length % page
-    return length - SPARE
-
-
-cdef void move_some(Index* index) noexcept nogil:
-    """Lower the cursor by STRIDE buckets: empty them, and put their entries where they now go."""
-    cdef uint64_t hashes[(STRIDE + LONGEST_RUN) * ENTRIES]
-    cdef uint32_t slots[(STRIDE + LONGEST_RUN) * ENTRIES]
-    cdef Bucket* bucket
-    cdef Bucket* last = home(index, index.cursor)
-    cdef Py_ssize_t i, n = 0
-    while last.count == ENTRIES:
-        last += 1
-    if multiply_high(index.cursor, index.old_size) <= STRIDE:
-        index.cursor, index.old_size = 0, index.size
-    else:
-        index.cursor -= UINT64_MAX // index.old_size * STRIDE
-    bucket = home(index, index.cursor)
-    if last - bucket >= STRIDE + LONGEST_RUN:
-        Py_FatalError("sparsetable: the index overflowed")
-    while bucket <= last:
-        memcpy(&hashes[n], bucket.hashes, sizeof(bucket.hashes))
-        memcpy(&slots[n], bucket.slots, sizeof(bucket.slots))
-        n += bucket.count
-        memset(bucket, 0, sizeof(Bucket))
-        bucket += 1
-    cdef Index local = index[0]
-    for i in range(n):
-        place(&local, hashes[i], slots[i])
-
-
-cdef void keep_moving(Index* index, Py_ssize_t buckets) noexcept nogil:
-    while buckets > 0 and index.old_size != index.size:
-        move_some(index)
-        buckets -= STRIDE
-
-
-cdef void place_all(const Index* index, const int64_t* keys, Py_ssize_t n) noexcept nogil:
-    """Fill an empty index: keys[i] gets slot i."""
-    cdef Py_ssize_t i
-    for i in range(n):
-        if i + AHEAD < n:
-            prefetch(home(index, hash_of(index.seed, keys[i + AHEAD])))
-        place(index, hash_of(index.seed, keys[i]), i)

@@ -20,6 +20,9 @@ ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
 ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
 ST_FN uint64_t multiply_high(uint64_t a, uint64_t b) { return (__uint128_t)a * b >> 64; }
 
+// The largest x for which multiply_high(x, b) < a, where 0 < a < b.
+ST_FN uint64_t divide_high(uint64_t a, uint64_t b) { return (((__uint128_t)a << 64) - 1) / b; }
+
 // Bit i is set if words[i] == word, for five words at the start of 64 readable bytes.
 ST_FN unsigned match_five(const uint64_t* words, uint64_t word) {
 #if defined(__AVX512F__)

@@ -10,6 +10,7 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
     int lowest_bit(uint64_t x)
     int count_bits(uint64_t x)
     uint64_t multiply_high(uint64_t a, uint64_t b)
+    uint64_t divide_high(uint64_t a, uint64_t b)
     unsigned match_five(const uint64_t* words, uint64_t word)
 
     void add_vector[T](T* to, T* row, T weight)

@@ -32,6 +32,9 @@ class CpuStore(kernels.Core, LocalStore):
         flat = np.frombuffer(memory, dtype, count) if count else np.empty(0, dtype)
         return flat.reshape(len(self), *shape)
 
+    def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:
+        return kernels.ranked_up_to(self.column("usage"), bits, ceiling)
+
     # ---- Writing
 
     def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:

@@ -1,6 +1,6 @@
 # Making rows for a batch's absent keys, and setting rows. The table has room for them already.
 
-from libc.stdint cimport int64_t, uint8_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 
@@ -67,19 +67,29 @@ cdef void new_entries_task(void* context, Py_ssize_t p, int thread) noexcept nog
     cdef Part part = groups.part[p]
     cdef Index index = job.table.index
     cdef Bucket* end = last_bucket(&index)
-    cdef Py_ssize_t g, slot
+    cdef Bucket* coming
+    cdef uint32_t absent[CHUNK]
+    cdef Py_ssize_t g, i, n, slot, start = 0
     if not part.absent:
         return
     if p + 1 < groups.parts:
         end = home(&index, <uint64_t>(p + 1) << (64 - groups.bits))
-    for g in range(part.groups):
-        if g + AHEAD < part.groups:
-            prefetch(home(&index, part.hashes[g + AHEAD]) if part.slots[g + AHEAD] < 0 else end)
-        if part.slots[g] < 0:
-            slot = job.table.size + new_rank(groups, part.first[g])
-            if place_before(home(&index, part.hashes[g]), end, part.hashes[g], slot):
-                part.slots[g] = slot
-                part.absent -= 1
+    while start < part.groups:
+        n = 0
+        for g in range(start, min(start + CHUNK, part.groups)):
+            absent[n] = g
+            n += part.slots[g] < 0
+        for i in range(-min(<Py_ssize_t>AHEAD // 2, n), n):
+            coming = home(&index, part.hashes[absent[min(i + AHEAD // 2, n - 1)]])
+            prefetch_to_write(coming)
+            prefetch(coming + 1)
+            if i >= 0:
+                g = absent[i]
+                slot = job.table.size + new_rank(groups, part.first[g])
+                if place_before(home(&index, part.hashes[g]), end, part.hashes[g], slot):
+                    part.slots[g] = slot
+                    part.absent -= 1
+        start += CHUNK
     groups.part[p].absent = part.absent
 
 
