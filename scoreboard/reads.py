@@ -22,7 +22,9 @@ def reads(ours: Callable[..., Any], peer: Callable[..., Any]) -> Iterator[Case]:
         for draw in DRAWS:
             sample = keys[draw_rows(draw)]
             np.testing.assert_allclose(sides[0](sample), sides[1](sample), atol=1e-6)
-            yield race(f"width {width}, {draw}", *sides, lambda: 2 * (keys[draw_rows(draw)],), BATCH)
+            yield race(
+                f"width {width}, {draw}", *sides, lambda: 2 * (keys[draw_rows(draw)],), BATCH
+            )
 
 
 @contest("index", "pandas get_indexer", 8)
@@ -95,7 +97,9 @@ def hash_strings() -> Iterator[Case]:
             label,
             st.hash_keys,
             lambda texts: pd.util.hash_array(texts, categorize=False),
-            lambda: 2 * (np.array([form.format(i) for i in draw_rows("uniform").tolist()], object),),
+            lambda: (
+                2 * (np.array([form.format(i) for i in draw_rows("uniform").tolist()], object),)
+            ),
             BATCH,
             repeats=6,
         )

@@ -79,7 +79,9 @@ for name, optimizer, rule, target in [
 @contest("step, half precision", "our float32 step", 1)
 def half_precision() -> Iterator[Case]:
     keys, grad = random_keys(ROWS), random_rows(BATCH, 64)
-    for optimizer, dtype in product((st.optim.SGD(LR), st.optim.Adagrad(LR)), ("float16", "bfloat16")):
+    for optimizer, dtype in product(
+        (st.optim.SGD(LR), st.optim.Adagrad(LR)), ("float16", "bfloat16")
+    ):
         ours, peer = (
             partial(step, filled(st.EmbeddingTable(64, optimizer=optimizer, dtype=d), keys), grad)
             for d in (dtype, "float32")
@@ -102,7 +104,7 @@ def bounded() -> Iterator[Case]:
         ]
 
         def batch() -> Any:
-            # Drawn from rows that stay resident, so that both tables see the same share of new keys.
+            # From rows that stay resident, so that both tables see the same share of new keys.
             old = keys[draw_rows("uniform", len(keys) // 4, BATCH - fresh)]
             return np.random.default_rng(0).permutation(np.append(old, random_keys(fresh)))
 

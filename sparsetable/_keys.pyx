@@ -17,7 +17,7 @@ from xxhash import xxh3_64_intdigest
 
 cnp.import_array()
 
-cdef object BOOLS = (bool, np.bool_), xxh3 = xxh3_64_intdigest
+cdef object NOT_INTEGERS = (bool, np.timedelta64), xxh3 = xxh3_64_intdigest
 
 
 def are_keys(keys):
@@ -43,7 +43,7 @@ cdef inline object as_int(value):
     """`value` as a Python int, or None if it is no integer."""
     if type(value) is int:
         return value
-    if isinstance(value, BOOLS):
+    if isinstance(value, NOT_INTEGERS):
         return None
     if isinstance(value, (int, np.integer)):
         return int(value)

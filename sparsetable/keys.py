@@ -38,7 +38,7 @@ def as_keys(keys: Any, name: str = "keys") -> NDArray[np.int64]:
     values = array.ravel().tolist() if array.dtype == object else [_worst(array)]
     flat = np.empty(len(values), np.int64)
     if (at := _keys.from_objects(values, flat)) >= 0:
-        _refuse(values[at], name)
+        _refuse(next(filter(_is_null, values), values[at]), name)
     return flat.reshape(array.shape)
 
 
@@ -142,7 +142,9 @@ def _exact_array(values: Any) -> NDArray[Any]:
 def _as_int64(array: NDArray[Any]) -> NDArray[np.int64]:
     if array.dtype == np.uint64:
         array = array.view(np.int64)
-    return np.require(array, np.int64, "CA") if array.size else np.empty(array.shape, np.int64)
+    return (
+        np.require(array, np.int64, ["C", "A"]) if array.size else np.empty(array.shape, np.int64)
+    )
 
 
 def _stack(parts: list[NDArray[np.int64]], name: str) -> NDArray[np.int64]:

@@ -12,7 +12,7 @@ from sparsetable._store.base import Layout, Rule
 
 @cache
 def largest_finite(dtype: np.dtype[Any]) -> float:
-    return float(ml_dtypes.finfo(dtype).max)
+    return float(ml_dtypes.finfo(dtype).max)  # type: ignore[no-untyped-call]
 
 
 def overflow_error(key: int) -> FloatingPointError:
@@ -27,7 +27,9 @@ def surely_fits(rule: Rule, layout: Layout, g: float, w: float, s: float) -> boo
     work, value = _reach(rule, layout, g + rule.weight_decay * w, w, s)
     # Sums rather than max(), so that a NaN is passed on and fails the test.
     work += rule.weight_decay + sum(map(abs, rule.settings))
-    return work < largest_finite(layout.read_dtype) / 16 and value < largest_finite(layout.dtype) / 2
+    return (
+        work < largest_finite(layout.read_dtype) / 16 and value < largest_finite(layout.dtype) / 2
+    )
 
 
 def _reach(rule: Rule, layout: Layout, g: float, w: float, s: float) -> tuple[float, float]:

@@ -78,7 +78,7 @@ cdef class Core:
         cdef Py_ssize_t work = work_for(&self.table, job.n) if rows else job.n * LINE
         if rows:
             job.chunk = chunk_for(self.table.row.nbytes)
-        return self.run_read(find_task, &job, pieces(job.n, job.chunk), work, threads_for(work), keys)
+        self.run_read(find_task, &job, pieces(job.n, job.chunk), work, threads_for(work), keys)
 
     cdef int run_read(
         self, Task task, Read* job, Py_ssize_t tasks, Py_ssize_t work, int threads, keys
@@ -122,7 +122,9 @@ cdef class Core:
         self.search(keys, NULL, data_of(found), NULL, KEEP)
         return found
 
-    def read(self, cnp.ndarray keys not None, missing, cnp.ndarray out=None, cnp.ndarray found=None):
+    def read(
+        self, cnp.ndarray keys not None, missing, cnp.ndarray out=None, cnp.ndarray found=None
+    ):
         if out is None:
             out = new_like(keys, self.shape, self.read_dtype)
         self.search(keys, NULL, data_of(found), data_of(out), MISSING[missing])
@@ -304,7 +306,7 @@ cdef class Core:
 
     def _index(self):
         cdef Index* index = &self.table.index
-        return self.buckets, {"seed": index.seed, "old_size": index.old_size, "cursor": index.cursor}
+        return self.buckets, dict(seed=index.seed, old_size=index.old_size, cursor=index.cursor)
 
     def _borrow(self, Py_ssize_t size, dict columns, buckets, seed, old_size, cursor):
         """Read from arrays in place of the table's own memory."""

@@ -84,7 +84,8 @@ cdef struct Move:
 
 cdef void stretch_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Move* job = <Move*>context
-    cdef int64_t start = job.edges[2 * task + job.parity], stop = job.edges[2 * task + job.parity + 1]
+    cdef Py_ssize_t stretch = 2 * task + job.parity
+    cdef int64_t start = job.edges[stretch], stop = job.edges[stretch + 1]
     while start < stop:
         move_buckets(job.index, start, min(start + STRIDE, stop))
         start += STRIDE

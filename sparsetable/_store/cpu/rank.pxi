@@ -32,7 +32,7 @@ cdef void mark_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
 
 
 def ranked_up_to(cnp.ndarray usage not None, int bits, uint64_t ceiling):
-    """The positions at which usage, rotated right by `bits`, is at most `ceiling`; and its value."""
+    """Where usage, rotated right by `bits`, is at most `ceiling`; and what it is there."""
     cdef Py_ssize_t i, word, count = 0, n = cnp.PyArray_SIZE(usage)
     cdef cnp.ndarray marks = np.empty(pieces(n, 64), np.uint64)
     cdef Rank job = Rank(

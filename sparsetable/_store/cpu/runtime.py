@@ -42,8 +42,12 @@ def _forked_before_import() -> bool:
     return False
 
 
+def usable_instruction_sets() -> tuple[str, ...]:
+    return INSTRUCTION_SETS[: threads.best_instruction_set() + 1]
+
+
 def _instruction_set() -> str:
-    usable = INSTRUCTION_SETS[: INSTRUCTION_SETS.index(threads.best_instruction_set()) + 1]
+    usable = usable_instruction_sets()
     name = os.environ.get("SPARSETABLE_ISA") or usable[-1]
     if name not in usable:
         raise ImportError(

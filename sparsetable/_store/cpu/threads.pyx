@@ -64,7 +64,7 @@ def stay_serial():
 
 
 def best_instruction_set():
-    return ("baseline", "avx2", "avx512")[instruction_level()]
+    return instruction_level()
 
 
 cdef int threads_for(Py_ssize_t work) noexcept nogil:

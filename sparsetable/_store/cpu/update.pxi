@@ -85,7 +85,9 @@ cdef void run_formula(
             w[j] = ftrl(w[j], g[j], &s[j], &t[j], lr, a, b, c)
 
 
-cdef inline void prefetch_tile(const Update* job, const Part* part, Py_ssize_t start) noexcept nogil:
+cdef inline void prefetch_tile(
+    const Update* job, const Part* part, Py_ssize_t start
+) noexcept nogil:
     cdef const Matrix* columns = &job.table.columns[0]
     cdef Py_ssize_t c, n = min(job.tile_rows, part.groups - start)
     for c in range(VALUES, STATE + job.states):

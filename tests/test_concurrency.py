@@ -1,0 +1,134 @@
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+import sparsetable as st
+from sparsetable._store.lock import Lock
+
+KEYS = np.arange(20_000)
+ONES = np.ones((len(KEYS), 8), np.float32)
+
+
+def counter():
+    """A table in which, between calls, every element of KEYS' rows equals its step."""
+    return st.EmbeddingTable(8, optimizer=st.optim.SGD(1), init=st.init.Constant(0))
+
+
+@contextmanager
+def in_background(*jobs):
+    """Repeat each job on a thread of its own, and raise what any of them raised."""
+    stop = threading.Event()
+
+    def repeat(job):
+        while not stop.is_set():
+            job()
+
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        futures = [pool.submit(repeat, job) for job in jobs]
+        try:
+            yield
+        finally:
+            stop.set()
+    for future in futures:
+        future.result()
+
+
+def test_readers_see_whole_steps_and_starve_no_writer():
+    table = counter()
+
+    def read():
+        assert np.ptp(table.lookup(KEYS)) == 0
+        assert np.ptp(table.pool(KEYS.reshape(-1, 4))) == 0
+
+    def copy():
+        twin = table.copy()
+        assert (twin[KEYS] == twin.step).all()
+
+    def churn():
+        table.insert(KEYS + 10**6)
+        table.erase(KEYS + 10**6)
+        table.shrink()
+
+    with in_background(read, read, copy, churn), ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: table.update(KEYS, -ONES), range(60)))
+    assert (table[KEYS] == 60).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_during_training_has_a_whole_table():
+    table = counter()
+    with in_background(lambda: table.update(KEYS, -ONES), lambda: table.lookup(KEYS), table.keys):
+        for _ in range(15):
+            child = os.fork()
+            if not child:
+                try:
+                    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                    signal.alarm(60)
+                    table.update(KEYS, -ONES)
+                    os._exit(0 if (table[KEYS] == table.step).all() else 1)
+                finally:
+                    os._exit(2)
+            assert os.waitpid(child, 0)[1] == 0
+
+
+def enters(hold):
+    """Start a thread that takes `hold`; the event says that it got in."""
+    inside = threading.Event()
+
+    def run():
+        with hold:
+            inside.set()
+
+    threading.Thread(target=run, daemon=True).start()
+    return inside
+
+
+@pytest.mark.parametrize(
+    ("held", "admitted"),
+    [("reading", {"reading", "frozen"}), ("frozen", {"reading"}), ("writing", set())],
+)
+@pytest.mark.parametrize("wanted", ["reading", "frozen", "writing"])
+def test_who_may_enter_together(held, admitted, wanted):
+    lock = Lock()
+    with getattr(lock, held), getattr(lock, held):
+        inside = enters(getattr(lock, wanted))
+        assert inside.wait(30 if wanted in admitted else 0.05) == (wanted in admitted)
+    assert inside.wait(30)
+
+
+def test_a_frozen_table_is_read_while_a_writer_waits():
+    lock = Lock()
+    with lock.frozen:
+        writer = enters(lock.writing)
+        time.sleep(0.05)
+        assert enters(lock.reading).wait(30)
+    assert writer.wait(30)
+
+
+@pytest.mark.parametrize(
+    ("held", "wanted"), [("writing", "reading"), ("frozen", "writing"), ("reading", "writing")]
+)
+def test_an_interrupted_wait_leaves_the_lock_usable(held, wanted):
+    lock, inside, done = Lock(), threading.Event(), threading.Event()
+
+    def hold_and_interrupt():
+        with getattr(lock, held):
+            inside.set()
+            time.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            done.wait()
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    threading.Thread(target=hold_and_interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        inside.wait()
+        getattr(lock, wanted).__enter__()
+    signal.signal(signal.SIGUSR1, before)
+    done.set()
+    assert enters(lock.writing).wait(30)

@@ -1,0 +1,180 @@
+"""What the CPU store alone promises: the same bits everywhere, its memory, and failing cleanly."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+import xxhash
+
+import sparsetable as st
+from sparsetable._store.cpu import runtime
+from tests.helpers import FLOAT_DTYPES, OPTIMIZERS, contents, run_python, train
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def fingerprint():
+    """A digest of much training and pooling, in batches large enough to be shared out."""
+    digest, rng = xxhash.xxh3_64(), np.random.default_rng(0)
+    for i, optimizer in enumerate(OPTIMIZERS):
+        for dtype in FLOAT_DTYPES:
+            width = [1, 21, 64][i % 3]
+            table = st.EmbeddingTable(
+                width, optimizer=optimizer, dtype=dtype, seed=i, max_rows=3000
+            )
+            train(table, 3, keys=10**6, batch=12_000)
+            keys, weights = rng.choice(table.keys(), (900, 9)), rng.random((900, 9))
+            pooled = table.pool(keys, mode="mean", weights=weights)
+            table.update_pooled(keys, pooled * 1e-20, weights=weights)  # squares are subnormal
+            table.add(keys + 1, weights[..., None])
+            for part in pooled.tobytes(), table.keys().tobytes(), *contents(table).values():
+                digest.update(part)
+    return digest.hexdigest()
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return fingerprint()
+
+
+@pytest.mark.parametrize("count", [1, 3, 7])
+def test_same_bits_at_any_thread_count(threads, expected, count):
+    threads(count)
+    assert fingerprint() == expected
+
+
+@pytest.mark.parametrize("name", runtime.INSTRUCTION_SETS)
+def test_same_bits_on_every_instruction_set(expected, name):
+    if name not in runtime.usable_instruction_sets():
+        pytest.skip(f"this processor lacks {name}")
+    code = "from tests.test_cpu import *; print(runtime.kernels.__name__, fingerprint())"
+    module, digest = run_python(code, SPARSETABLE_ISA=name).split()
+    assert (module.rpartition("_")[2], digest) == (name, expected)
+
+
+def test_same_bits_when_the_caller_flushes_subnormals():
+    def run():
+        table = st.EmbeddingTable(4, optimizer=st.optim.Adagrad(), seed=0)
+        table.update(np.arange(50_000), np.full((50_000, 4), 1e-20, np.float32))
+        return contents(table)
+
+    expected = run()
+    torch.set_flush_denormal(True)
+    try:
+        assert run() == expected
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("width", [1, 16])  # by formula and by instruction
+def test_rounding_to_half_precision_matches_numpy(dtype, width):
+    values = (np.arange(2**20, dtype=np.uint32) << 12).view(np.float32).reshape(-1, width)
+    table = st.SparseTable(width, dtype=dtype)
+    table.add(np.arange(len(values)), values)
+    with np.errstate(all="ignore"):
+        expected = values.astype(dtype).astype(np.float32)
+    np.testing.assert_array_equal(table.values().astype(np.float32), expected)
+
+
+def test_churn_leaves_nothing_behind():
+    table = st.SparseTable(1)
+    table[np.arange(-5, 0)] = 0
+    before = table.nbytes
+    for key in range(100_000):
+        table[key] = 0
+        del table[key]
+    assert (len(table), 7 in table, table.nbytes) == (5, False, before)
+    assert before < 64 * 1024
+
+
+def test_offsets_past_31_bits():
+    width, rows = 2**14, 2**17 + 2
+    table = st.SparseTable(width, dtype="uint8")
+    table[np.arange(rows - 1)] = 1
+    table[rows - 1] = last = np.arange(width) % 251
+    assert np.array_equal(table[rows - 1], last)
+    assert table.erase(0) == 1  # which moves the last row
+    assert np.array_equal(table[[rows - 1, 1]], [last, np.ones(width)])
+
+
+@pytest.mark.parametrize(("kind", "target"), [(st.SparseTable, 32), (st.EmbeddingTable, 40)])
+def test_bytes_a_row_at_every_size(kind, target):
+    table = kind(1)
+    for start in range(0, 5_000_000, 50_000):
+        table[np.arange(start, start + 50_000)] = 0
+        assert len(table) < 1_000_000 or table.nbytes / len(table) - 4 <= target
+
+
+@linux_only
+def test_nbytes_is_near_the_resident_size_and_growth_has_no_peak():
+    nbytes, resident, peak = map(
+        int,
+        run_python("""
+            import numpy as np, sparsetable as st
+            def status(name):
+                return int(open("/proc/self/status").read().split(name)[1].split()[0]) * 1024
+            keys = np.arange(16384)
+            st.SparseTable(1)[keys] = 0
+            table, before = st.SparseTable(8), status("VmRSS:")
+            for i in range(250):
+                table[keys + i * len(keys)] = 0
+            print(table.nbytes, status("VmRSS:") - before, status("VmHWM:") - before)
+        """).split(),
+    )
+    assert resident == pytest.approx(nbytes, rel=0.08)
+    assert peak <= 1.15 * resident
+
+
+@linux_only
+def test_a_table_is_unchanged_and_usable_after_a_memory_error():
+    failures = run_python("""
+        import resource, numpy as np, sparsetable as st
+        from tests.helpers import contents, train
+        keys, grad = np.arange(1, 300_001), np.ones((300_000, 16), np.float32)
+        def adam(table): table.optimizer = st.optim.AdamW()
+        calls = [
+            lambda t: t.update(-keys, grad), lambda t: t.set(-keys, grad), lambda t: t.erase(keys),
+            lambda t: t.add(-keys, 1), lambda t: t.insert(-keys), lambda t: t.reserve(10**6), adam,
+        ]
+        for call in calls:
+            table = st.EmbeddingTable(16, optimizer=st.optim.Adam(), seed=0)
+            table.update(keys, grad)
+            before, twin = contents(table), table.copy()
+            call(twin)
+            for failures in range(100):
+                size = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+                resource.setrlimit(resource.RLIMIT_AS, (size + (1 + 6 * failures << 20), -1))
+                try:
+                    call(table)
+                    break
+                except MemoryError:
+                    pass
+                finally:
+                    resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+                assert contents(table) == before
+            assert contents(train(table, 1)) == contents(train(twin, 1))
+            print(failures)
+    """, MALLOC_MMAP_THRESHOLD_="65536")  # fmt: skip
+    assert min(map(int, failures.split())) > 0
+
+
+def test_it_needs_no_framework():
+    run_python("""
+        import sys
+        for name in "torch", "cupy", "ray", "pandas", "scipy":
+            sys.modules[name] = None
+        import sparsetable as st
+        table = st.EmbeddingTable(1, optimizer=st.optim.SGD(1), init=st.init.Constant(0))
+        table.update(st.hash_keys(["a"]), [[1]])
+        assert table.values().tolist() == [[-1]]
+    """)
+
+
+@pytest.mark.parametrize(
+    ("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)]
+)
+def test_a_bad_thread_count_is_refused(count, error):
+    with pytest.raises(error, match="thread count"):
+        st.set_num_threads(count)
