@@ -1,19 +1,25 @@
 """A table from any 64-bit key to a row, which grows by itself and learns from sparse gradients."""
 
-from sparsetable import init, optim
+from sparsetable import init, io, ops, optim
 from sparsetable._store.cpu.runtime import get_num_threads, set_num_threads
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import hash_keys
+from sparsetable.lod import LoDTensor
+from sparsetable.selected_rows import SelectedRows
 from sparsetable.table import SparseTable
 
 __version__ = "0.1.0"
 
 __all__ = [
     "EmbeddingTable",
+    "LoDTensor",
+    "SelectedRows",
     "SparseTable",
     "get_num_threads",
     "hash_keys",
     "init",
+    "io",
+    "ops",
     "optim",
     "set_num_threads",
 ]

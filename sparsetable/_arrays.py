@@ -8,21 +8,23 @@ import ml_dtypes
 import numpy as np
 
 from sparsetable._checks import one_of, whole_number
+from sparsetable._store import device_of
 from sparsetable._store.base import MAX_WIDTH, Array, Device
 from sparsetable._store.overflow import largest_finite
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-DTYPES = {
-    dtype.name: dtype
-    for dtype in map(np.dtype, ("bool", *_INTEGERS, *FLOATS, "complex64", "complex128"))
-}
+_NAMES = ["bool", *_INTEGERS, *map(str, FLOATS), "complex64", "complex128"]
+DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NAMES}
+_NATIVE = frozenset(DTYPES.values())
 _MAX_AXES = 16
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
     """A dtype that tables hold, from its name or from NumPy's or torch's type."""
+    if isinstance(dtype, np.dtype) and dtype in _NATIVE:
+        return dtype
     name = str(dtype).removeprefix("torch.")
     if name not in DTYPES and dtype is not None:
         try:
@@ -43,6 +45,29 @@ def as_row_shape(dim: Any) -> tuple[int, ...]:
             "dim is the size of one row; the number of rows grows by itself."
         )
     return shape
+
+
+def as_tensor(array: Any, name: str) -> tuple[Device, Array]:
+    """An array of rows, of a dtype that tables hold, on the device that it is on."""
+    device = device_of(array)
+    array = device.asarray(array)
+    if not array.ndim:
+        raise ValueError(f"{name} must have an axis of rows, got a scalar")
+    return device, array.astype(as_dtype(array.dtype), copy=False)
+
+
+def matrix(array: Array) -> Array:
+    """`array` with its rows flat."""
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def check_indices(
+    indices: Array, height: int, name: str, owner: str, error: type[Exception] = IndexError
+) -> None:
+    unsigned = indices.view(np.uint64)  # so that one pass finds the negative ones too
+    if indices.size and unsigned.max() >= height:
+        index = indices.reshape(-1)[(unsigned >= height).argmax()]
+        raise error(f"{name} {index} is outside [0, {height}), which is what {owner} allows")
 
 
 def cast(
@@ -114,15 +139,17 @@ def as_factor(
     return array
 
 
-def as_out(device: Device, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+def as_out(
+    device: Device, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], name: str = "out"
+) -> Array:
     """The caller's output, as an array over the same memory."""
-    array = device.asarray(out) if hasattr(out, "__dlpack__") else None
-    if array is None or str(getattr(out, "device", device.name)) != device.name:
-        raise TypeError(f"out must be an array on {device.name}, got {type(out).__name__}")
+    if not hasattr(out, "__dlpack__") or str(getattr(out, "device", "cpu")) != device.name:
+        raise TypeError(f"{name} must be an array on {device.name}, got {type(out).__name__}")
+    array = device.asarray(out)
     if array.dtype != dtype:
-        raise TypeError(f"out must be {dtype}, got {array.dtype}")
+        raise TypeError(f"{name} must be {dtype}, got {array.dtype}")
     if array.shape != shape:
-        raise ValueError(f"out must have shape {shape}, got {array.shape}")
+        raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     if not array.flags.writeable:
-        raise ValueError("out is read-only; pass an array that can be written")
+        raise ValueError(f"{name} is read-only; pass an array that can be written")
     return array

@@ -23,7 +23,9 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
     device = store.device
     one_of("mode", mode, ("sum", "mean", "max"))
     if offsets is not None:
-        offsets = _checked_offsets(offsets, keys)
+        if keys.ndim != 1:
+            raise ValueError(f"with offsets, keys must be flat, got shape {keys.shape}")
+        offsets = as_offsets(offsets, "offsets", len(keys), "len(keys)")
         shape: tuple[int, ...] = (len(offsets) - 1,)
     elif keys.ndim:
         shape = keys.shape[:-1]
@@ -38,21 +40,20 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
     return Bags(keys.reshape(-1), device.asarray(offsets), mode, weights, shape)
 
 
-def _checked_offsets(given: Any, keys: Array) -> Array:
-    offsets = as_keys(given, "offsets").copy()  # no other thread can change what was checked
-    if keys.ndim != 1:
-        raise ValueError(f"with offsets, keys must be flat, got shape {keys.shape}")
+def as_offsets(given: Any, name: str, end: int, counted: str) -> Array:
+    """A checked copy, which no other thread can change. `counted` says what `end` is."""
+    offsets = as_keys(given, name).copy()
     if offsets.ndim != 1 or not offsets.size:
-        raise ValueError(f"offsets must be flat, with one entry more than there are bags: {given}")
-    if offsets[0] != 0 or offsets[-1] != len(keys):
+        raise ValueError(f"{name} must be a flat list that starts at 0, got shape {offsets.shape}")
+    if offsets[0] != 0 or offsets[-1] != end:
         raise ValueError(
-            f"offsets must start at 0 and end at len(keys), {len(keys)}; got {offsets[0]} and "
-            f"{offsets[-1]}. They have one entry more than there are bags."
+            f"{name} must start at 0 and end at {counted}, {end}; got {offsets[0]} and "
+            f"{offsets[-1]}. It has one entry more than the groups that it marks."
         )
     if (falls := offsets[1:] < offsets[:-1]).any():
         at = falls.argmax()
         raise ValueError(
-            f"offsets must never fall, got {offsets[at]} then {offsets[at + 1]} at position {at}"
+            f"{name} must never fall, got {offsets[at]} then {offsets[at + 1]} at position {at}"
         )
     return offsets
 

@@ -29,6 +29,7 @@ from sparsetable._store.overflow import largest_finite
 from sparsetable.init import Initializer, Normal
 from sparsetable.keys import as_key, as_keys
 from sparsetable.optim import Optimizer
+from sparsetable.selected_rows import SelectedRows
 from sparsetable.table import SparseTable, _plain
 
 _Result = TypeVar("_Result")
@@ -248,13 +249,15 @@ class EmbeddingTable(SparseTable):
     # ---- Training
 
     def update(self, keys: Any, grad: Any = None) -> None:
-        """Take one optimizer step, given the gradient of `lookup(keys)`.
+        """Take one optimizer step, given the gradient of `lookup(keys)`, or a SelectedRows.
 
         Each key's gradients are summed in order, and its row is updated once. A gradient that is
         not finite, or would overflow a row or its state, raises FloatingPointError.
         """
+        if isinstance(keys, SelectedRows) != (grad is None):
+            raise TypeError("update takes keys and their gradient, or one SelectedRows")
         if grad is None:
-            raise TypeError("update takes keys and their gradient")
+            keys, grad = keys.rows, keys.value
         keys = as_keys(keys)
         self._apply(Gradient(keys.reshape(-1), self._gradient_rows(grad, keys.shape)))
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast
-from sparsetable._checks import whole_number
+from sparsetable._checks import instance_of, whole_number
 from sparsetable._settings import Settings
 from sparsetable._store import get_device
 from sparsetable._store.base import MAX_ROWS, Array, Chunk, Layout, Store, absent_error, widened
 from sparsetable.keys import as_key, as_keys
+
+if TYPE_CHECKING:
+    from sparsetable.selected_rows import SelectedRows
 
 SNAPSHOT_VERSION = 1
 _COPY_BYTES = 8 << 20
@@ -129,7 +132,7 @@ class SparseTable:
         return out
 
     def get_into(self, keys: Any, out: Any) -> Array:
-        """Fill `out` where keys have rows, leave the rest of it alone, and return the absent keys."""
+        """Fill `out` where keys have rows, leave the rest alone, and return the absent keys."""
         keys = as_keys(keys).copy()  # they may lie inside `out`
         found = self._store.device.xp.empty(keys.shape, bool)
         self._read_into(keys, "keep", out, found)
@@ -248,6 +251,25 @@ class SparseTable:
         with self._store.lock.writing:
             for store in self._stores().values():
                 store.clear()
+
+    # ---- SelectedRows
+
+    def to_selected_rows(self, height: int | None = None) -> SelectedRows:
+        """A copy of the keys and their rows."""
+        from sparsetable.selected_rows import SelectedRows  # which is built on this class
+
+        whole = _whole(self._store, "keys", "values")
+        return SelectedRows(whole["keys"], whole["values"], height)
+
+    @classmethod
+    def from_selected_rows(cls, rows: SelectedRows, **settings: Any) -> Self:
+        """A table that holds `rows`, with repeats added. `settings` go to the constructor."""
+        from sparsetable.selected_rows import SelectedRows
+
+        sums, shape = instance_of("rows", rows, SelectedRows)._sums(), rows.value.shape[1:]
+        table = cls(shape, **{"dtype": rows.dtype, "device": rows.device, **settings})
+        table.set(sums.keys, sums.rows.reshape(len(sums.keys), *shape))
+        return table
 
     # ---- Copies. A table is its settings, which are plain JSON, and the columns of its stores.
 

@@ -1,0 +1,50 @@
+"""Arithmetic on SelectedRows."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from sparsetable._arrays import as_out, cast, check_indices
+from sparsetable._checks import instance_of, real_number
+from sparsetable._store.base import Array, widened
+from sparsetable.ops.dense import take
+from sparsetable.selected_rows import SelectedRows, euclidean_norm, joined
+
+
+def merge_add(*xs: SelectedRows) -> SelectedRows:
+    """The sum, with sorted and distinct rows."""
+    return joined(xs).merge()
+
+
+def merge_average(*xs: SelectedRows) -> SelectedRows:
+    """`merge_add`, divided by the number of inputs. Integers become float64."""
+    total = joined(xs)
+    sums = total._sums(sort=True)
+    return total._like(sums.keys, sums.rows / len(xs))
+
+
+def add_to_dense(x: SelectedRows, dense: Any) -> Array:
+    """Add `x` to the array `dense`, in place. Returns `dense`."""
+    device, shape = instance_of("x", x, SelectedRows)._device, tuple(np.shape(dense))
+    if not shape or shape[1:] != x.value.shape[1:] or x.height not in (None, shape[0]):
+        raise ValueError(
+            f"x has height {x.height} and rows of shape {x.value.shape[1:]}, "
+            f"but dense has shape {shape}"
+        )
+    target = as_out(device, dense, device.asarray(dense).dtype, shape, "dense")
+    check_indices(x.rows, len(target), "row", "dense")
+    sums = x._sums()
+    rows = cast(device, sums.rows, widened(target.dtype), "x").reshape(len(sums.keys), *shape[1:])
+    target[sums.keys] = rows + take(device, target, sums.keys)
+    return dense
+
+
+def clip_by_norm(x: SelectedRows, max_norm: float) -> SelectedRows:
+    """`x` merged, and scaled down if need be so that its norm is at most `max_norm`."""
+    max_norm = real_number("max_norm", max_norm, 0)
+    sums = instance_of("x", x, SelectedRows)._sums(sort=True)
+    norm = euclidean_norm(x._device, sums.rows)
+    if not math.isfinite(norm):
+        raise FloatingPointError(f"the norm of x is {norm}, so it cannot be clipped")
+    return x._like(sums.keys, sums.rows * (max_norm / norm) if norm > max_norm else sums.rows)

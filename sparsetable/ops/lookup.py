@@ -1,0 +1,94 @@
+"""Looking ids up in an array, a SelectedRows or a table, and the gradient of that."""
+
+from typing import Any
+
+from sparsetable._arrays import as_factor, as_tensor, check_indices, matrix
+from sparsetable._store.base import Array, absent_error
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.keys import as_key, as_keys
+from sparsetable.lod import LoDTensor
+from sparsetable.ops.dense import take
+from sparsetable.selected_rows import SelectedRows
+from sparsetable.table import SparseTable
+
+
+def extract_rows(x: SelectedRows | SparseTable) -> Array:
+    """The rows of a SelectedRows, or the keys of a table, as int64 of shape [n, 1]."""
+    if isinstance(x, SelectedRows):
+        return x.rows[:, None].copy()
+    if isinstance(x, SparseTable):
+        return x.keys()[:, None]
+    raise TypeError(f"extract_rows takes a SelectedRows or a table, got {type(x).__name__}")
+
+
+class _Lookup:
+    """The checked arguments of a lookup: its ids, flat and without padding, and where they go."""
+
+    def __init__(self, w: Any, ids: Any, padding_idx: int | None) -> None:
+        self.height = w.height if isinstance(w, SelectedRows) else None
+        self.w = w._as_table() if isinstance(w, SelectedRows) else w
+        if isinstance(self.w, SparseTable):
+            self.device, layout = self.w._store.device, self.w._store.layout
+            self.row_shape, self.dtype = layout.shape, layout.read_dtype
+        else:
+            self.device, self.w = as_tensor(w, "w")
+            if self.w.ndim != 2:
+                raise ValueError(f"w must be a matrix, of rank 2; got shape {self.w.shape}")
+            self.height, self.row_shape, self.dtype = len(self.w), self.w.shape[1:], self.w.dtype
+        ids = as_keys(ids.data if isinstance(ids, LoDTensor) else ids, "ids")
+        if ids.shape[-1:] != (1,):
+            raise ValueError(
+                f"ids must end in an axis of 1, got shape {ids.shape}; pass ids[..., None]"
+            )
+        self.shape, self.count = ids.shape[:-1] + self.row_shape, ids.size
+        self.ids, self.kept = ids.reshape(-1), None
+        if padding_idx is not None:
+            self.kept = self.device.xp.flatnonzero(self.ids != as_key(padding_idx, "padding_idx"))
+            self.ids = self.ids[self.kept]
+        if not isinstance(self.w, SparseTable):
+            check_indices(self.ids, len(self.w), "id", "w")
+
+
+def lookup_table(w: Any, ids: Any, *, padding_idx: int | None = None) -> Any:
+    """The rows of `w` at `ids`, whose last axis, of 1, becomes the row.
+
+    `w` is a matrix, a SelectedRows or any table. An id that it lacks raises, except in an
+    EmbeddingTable. `padding_idx` is an id that reads as zeros. A LoDTensor keeps its `lod`.
+    """
+    lookup = _Lookup(w, ids, padding_idx)
+    if isinstance(lookup.w, SparseTable):
+        rows = lookup.w[lookup.ids]
+    else:
+        rows = take(lookup.device, lookup.w, lookup.ids)
+    if len(rows) < lookup.count:
+        padded = lookup.device.xp.zeros((lookup.count, *lookup.row_shape), lookup.dtype)
+        rows = lookup.device.copy_rows(matrix(rows), lookup.kept, matrix(padded), gather=False)
+    rows = rows.reshape(lookup.shape)
+    return LoDTensor(rows, ids._levels) if isinstance(ids, LoDTensor) else rows
+
+
+def lookup_table_grad(
+    w: Any, ids: Any, grad: Any, *, padding_idx: int | None = None, is_sparse: bool | None = None
+) -> Any:
+    """The gradient of `w`, given that of `lookup_table(w, ids)`. Padding gets none.
+
+    It is a SelectedRows with a row for each id if `is_sparse`, and otherwise dense. The default is
+    dense for an array and sparse for the rest.
+    """
+    lookup = _Lookup(w, ids, padding_idx)
+    is_table = isinstance(lookup.w, SparseTable)
+    if is_table and not isinstance(w, EmbeddingTable):
+        found = lookup.w.has_key(lookup.ids)
+        if not found.all():
+            raise absent_error(lookup.ids[~found].tolist())
+    grad = grad.data if isinstance(grad, LoDTensor) else grad
+    rows = as_factor(lookup.device, grad, lookup.dtype, lookup.shape, "grad")
+    rows = rows.reshape(lookup.count, *lookup.row_shape)
+    is_sparse = is_table if is_sparse is None else is_sparse
+    if lookup.kept is not None or is_sparse:
+        kept = lookup.device.xp.arange(lookup.count) if lookup.kept is None else lookup.kept
+        rows = take(lookup.device, rows, kept)
+    if not is_sparse and lookup.height is None:
+        raise ValueError("w has no height, so its gradient cannot be dense; pass is_sparse=True")
+    sparse = SelectedRows(lookup.ids, rows, lookup.height)
+    return sparse if is_sparse else sparse.to_dense()

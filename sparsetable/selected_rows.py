@@ -1,0 +1,237 @@
+"""SelectedRows: some rows of a tall matrix, and the type of a sparse gradient."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsetable._arrays import as_tensor, cast, check_indices, matrix
+from sparsetable._checks import instance_of, whole_number
+from sparsetable._store import get_device
+from sparsetable._store.base import Array, Device, Gradient, widened
+from sparsetable._store.local import LocalStore
+from sparsetable.keys import as_keys
+from sparsetable.table import SparseTable, _plain
+
+
+def _read_only(array: Array) -> Array:
+    array.flags.writeable = False
+    return array
+
+
+class SelectedRows:
+    """Row `rows[i]` of a matrix with `height` rows is `value[i]`, and the others are zero.
+
+    Rows may be unsorted and may repeat; repeats add, wherever they are read. It is also a growing
+    table. It shares the array that it is given until it is first used as one, and then has its own.
+
+    Args:
+        rows: flat integer keys, in [0, height) if there is a height.
+        value: an array with an entry for each of `rows`.
+        height: the matrix's number of rows. Only `to_dense` and `to_scipy` need it.
+    """
+
+    __array_ufunc__ = None  # so that a NumPy scalar times this comes to __rmul__
+
+    def __init__(self, rows: Any, value: Any, height: int | None = None) -> None:
+        self._device, value = as_tensor(value, "value")
+        rows = as_keys(rows, "rows")
+        if rows.ndim != 1 or value.shape[:1] != rows.shape:
+            raise ValueError(
+                f"rows must be flat, and value must have an entry for each; got rows of shape "
+                f"{rows.shape} and value of shape {value.shape}"
+            )
+        self._height = None if height is None else whole_number("height", height)
+        self._check_rows(rows)
+        # The rows and their values; None once the table holds exactly those.
+        self._arrays: tuple[Array, Array] | None = _read_only(rows.copy()), value
+        self._table: SparseTable | None = None
+        self._firsts: Array | None = None  # with repeats: each slot's first position in `rows`
+
+    def _check_rows(self, rows: Array) -> None:
+        if self._height is not None:
+            check_indices(rows, self._height, "row", "the height", ValueError)
+
+    @property
+    def rows(self) -> Array:
+        return self._arrays[0] if self._arrays else _read_only(self._column("keys"))
+
+    @property
+    def value(self) -> Array:
+        return self._arrays[1] if self._arrays else self._column("values")
+
+    def _column(self, name: str) -> Array:
+        store = self._as_table()._store
+        assert isinstance(store, LocalStore)
+        with store.lock.reading:
+            return store.column(name)
+
+    @property
+    def height(self) -> int | None:
+        return self._height
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self.value.dtype
+        return dtype
+
+    @property
+    def device(self) -> str:
+        return self._device.name
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __repr__(self) -> str:
+        return (
+            f"SelectedRows(rows={len(self)}, row_shape={self.value.shape[1:]}, "
+            f"dtype={self.dtype}, height={self.height}, device={self.device})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.rows, self.value, self.height)
+
+    # ---- As a matrix
+
+    def _sums(self, sort: bool = False) -> Gradient:
+        """Each distinct row once, flat, in the widened dtype."""
+        return self._device.reduce_by_key(Gradient(self.rows, matrix(self.value)), sort)
+
+    def _like(self, rows: Array, flat: Array) -> SelectedRows:
+        """Other rows of this one's shape and height, rounded back if they were widened."""
+        dtype = self.dtype if flat.dtype == widened(self.dtype) else flat.dtype
+        value = flat.astype(dtype, copy=False).reshape(len(rows), *self.value.shape[1:])
+        return SelectedRows(rows, value, self.height)
+
+    def merge(self) -> SelectedRows:
+        """The same matrix with sorted, distinct rows."""
+        sums = self._sums(sort=True)
+        return self._like(sums.keys, sums.rows)
+
+    def norm(self) -> float:
+        """The Euclidean norm of the merged rows."""
+        return euclidean_norm(self._device, self._sums().rows)
+
+    def to_dense(self) -> Array:
+        """The whole matrix."""
+        dense = self._device.xp.zeros((self._needed_height(), *self.value.shape[1:]), self.dtype)
+        sums = self._sums()
+        rows = sums.rows.astype(self.dtype, copy=False)
+        self._device.copy_rows(rows, sums.keys, matrix(dense), gather=False)
+        return dense
+
+    def to_scipy(self) -> Any:
+        """The matrix as a scipy.sparse.coo_array, its rows flat. Half precision becomes float32."""
+        from scipy.sparse import coo_array
+
+        height, sums = self._needed_height(), self._sums(sort=True)
+        keys, rows = self._device.to_host(sums.keys), self._device.to_host(sums.rows)
+        at, columns = rows.nonzero()
+        return coo_array((rows[at, columns], (keys[at], columns)), shape=(height, rows.shape[1]))
+
+    def _needed_height(self) -> int:
+        if self._height is None:
+            raise ValueError("this needs a height; make it with SelectedRows(rows, value, height)")
+        return self._height
+
+    def to(self, device: Any) -> SelectedRows:
+        """A copy on `device`."""
+        return SelectedRows(self.rows, get_device(device).asarray(self.value).copy(), self.height)
+
+    def __add__(self, other: SelectedRows) -> SelectedRows:
+        return joined([self, other]) if isinstance(other, SelectedRows) else NotImplemented
+
+    def __mul__(self, factor: complex) -> SelectedRows:
+        if getattr(factor, "ndim", None) == 0:
+            factor = factor.item()  # type: ignore[attr-defined]
+        if not isinstance(factor, numbers.Complex):
+            return NotImplemented
+        flat = matrix(self.value).astype(widened(self.dtype), copy=False)
+        return self._like(self.rows, flat * factor)
+
+    __rmul__ = __mul__
+
+    # ---- As a table
+
+    def _as_table(self) -> SparseTable:
+        arrays = self._arrays
+        if self._table is None and arrays:
+            rows, value = arrays
+            table = SparseTable(value.shape[1:], dtype=value.dtype, device=self.device)
+            is_first = table.set(rows, value)
+            if len(table) == len(rows):
+                self._table, self._arrays = table, None
+            else:
+                sums = self._sums()
+                table.set(sums.keys, self._like(sums.keys, sums.rows).value)
+                self._firsts = self._device.xp.flatnonzero(is_first)
+                # The table's sums would go stale if the terms could still be changed.
+                self._table, self._arrays = table, (rows, _read_only(value.copy()))
+        assert self._table is not None
+        return self._table
+
+    def has_key(self, keys: Any) -> Any:
+        """Whether each key is among the rows."""
+        return self._as_table().has_key(keys)
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._as_table()
+
+    def index(self, keys: Any) -> Any:
+        """Each key's first position in `rows`, or -1."""
+        slots = self._as_table()._store.find(as_keys(keys))
+        if self._firsts is not None:
+            slots = self._device.xp.where(slots < 0, -1, self._firsts[slots])
+        return _plain(slots)
+
+    def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
+        """As SparseTable.get."""
+        return self._as_table().get(keys, default, out=out)
+
+    def get_into(self, keys: Any, out: Any) -> Array:
+        """As SparseTable.get_into."""
+        return self._as_table().get_into(keys, out)
+
+    def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
+        """As SparseTable.set. Repeated rows are merged first, each at its first position."""
+        keys, table = as_keys(keys), self._as_table()
+        self._check_rows(keys)
+        values = cast(self._device, values, table.dtype, "values", casting)
+        if self._device.xp.may_share_memory(values, self.value):
+            values = values.copy()
+        is_new = table.set(keys, values)
+        self._arrays = self._firsts = None
+        return is_new
+
+
+def euclidean_norm(device: Device, array: Array) -> float:
+    xp, flat = device.xp, array.reshape(-1)
+    if flat.dtype.kind == "c":
+        flat = flat.view(flat.real.dtype)
+    if flat.dtype != np.float64:
+        return math.sqrt(xp.einsum("i,i", flat, flat, dtype=np.float64))
+    scale = float(xp.abs(flat).max(initial=0))  # or the squares may overflow
+    return scale * float(xp.linalg.norm(flat / scale)) if 0 < scale < math.inf else scale
+
+
+def joined(parts: Sequence[SelectedRows]) -> SelectedRows:
+    """The sum of matrices, as all their rows one after another."""
+    if not parts:
+        raise ValueError("there is nothing to add; pass at least one SelectedRows")
+    first = parts[0]
+    for other in parts:
+        instance_of("each input", other, SelectedRows)
+        sides = [(x.value.shape[1:], x.dtype.name, x.height, x.device) for x in (first, other)]
+        if sides[0] != sides[1]:
+            raise ValueError(
+                "SelectedRows add only with the same row shape, dtype, height and device; "
+                f"got {sides[0]} and {sides[1]}"
+            )
+    if len(parts) == 1:
+        return first
+    join = first._device.xp.concatenate
+    return SelectedRows(join([x.rows for x in parts]), join([x.value for x in parts]), first.height)
