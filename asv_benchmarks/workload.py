@@ -65,3 +65,9 @@ def filled(table: Table, keys: NDArray[np.int64]) -> Table:
 def warm_memory(nbytes: int) -> None:
     """On a virtual machine, the first touch of a page can cost ten times the work."""
     np.ones(nbytes, np.uint8)
+
+
+def sequence_offsets(mean_length: int) -> NDArray[np.int64]:
+    """Cuts a batch into sequences of random lengths, none empty."""
+    cuts = rng.choice(np.arange(1, BATCH), BATCH // mean_length, replace=False)
+    return np.array([0, *np.sort(cuts), BATCH])

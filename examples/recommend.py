@@ -103,8 +103,8 @@ def rmse(predicted: Any, ratings: Ratings) -> float:
     return float(np.sqrt(np.mean(np.square(predicted - ratings.scores), dtype=np.float64)))
 
 
-def table_settings(factors: int = 16, lr: float = 0.1) -> dict[str, Any]:
-    optimizer = st.optim.Adagrad(lr, initial_accumulator_value=1.0, weight_decay=0.1)
+def table_settings(factors: int = 16, lr: float = 0.2) -> dict[str, Any]:
+    optimizer = st.optim.Adagrad(lr, initial_accumulator_value=1.0, weight_decay=0.3)
     return {"dim": 1 + factors, "optimizer": optimizer, "init": st.init.Normal(std=0.03), "seed": 0}
 
 
@@ -151,9 +151,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     file_options(parser)
     parser.add_argument("--factors", type=positive, default=16)
-    parser.add_argument("--epochs", type=positive, default=10)
+    parser.add_argument("--epochs", type=positive, default=8)
     parser.add_argument("--batch", type=positive, default=4096)
-    parser.add_argument("--lr", type=float, default=0.1)
+    parser.add_argument("--lr", type=float, default=0.2)
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--plot", metavar="PNG", help="save the learning curve here")
     options = parser.parse_args()

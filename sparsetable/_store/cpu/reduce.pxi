@@ -129,6 +129,33 @@ cdef tuple list_groups(Reduce* job, Batch batch):
     return keys, counts
 
 
+cdef tuple in_order(keys):
+    """np.argsort(keys) and np.sort(keys), for distinct keys."""
+    # Sorting words that hold a key's top bits and its position is several times quicker.
+    least, bits = keys.min(), len(keys).bit_length()
+    dropped = max(0, (int(keys.max()) - int(least)).bit_length() + bits - 64)
+    words = (keys - least).view(np.uint64)
+    words >>= dropped
+    words <<= bits
+    words |= np.arange(len(keys), dtype=np.uint64)
+    words.sort()
+    words &= (1 << <object>bits) - 1
+    order = words.view(np.int64)
+    ordered = keys.take(order)
+    if dropped and (ordered[1:] < ordered[:len(keys) - 1]).any():
+        order = np.argsort(keys)
+        ordered = keys.take(order)
+    return order, ordered
+
+
+cdef cnp.ndarray inverted(cnp.ndarray order):
+    cdef cnp.ndarray places = new_like(order, (), INT64)
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(order)):
+        integers_of(places)[integers_of(order)[i]] = i
+    return places
+
+
 def distinct(cnp.ndarray keys not None, cnp.ndarray counts=None):
     """np.unique(keys, return_inverse=True, return_counts=True), in order of first appearance."""
     cdef Batch batch = group(NULL, keys, None, counts, 0)
@@ -155,10 +182,9 @@ def reduce_by_key(
     job.terms = terms_of(rows, weights)
     cdef Batch batch = group(NULL, keys, sources, counts, job.terms.row.nbytes)
     unique, totals = list_groups(&job, batch)
-    if sort:
-        order = np.argsort(unique)
-        unique, totals, places = unique[order], totals[order], np.empty_like(order)
-        places[order] = np.arange(len(order))
+    if sort and len(unique):
+        order, unique = in_order(unique)
+        totals, places = totals.take(order), inverted(order)
     sums = new_rows(len(unique), (cnp.PyArray_DIM(rows, 1),), rows.dtype)
     job.rows, job.places = matrix_of(sums), integers_of(places)
     job.sums = batch.scratch(batch.most_groups() * job.terms.row.nbytes)
