@@ -4,6 +4,8 @@ cimport numpy as cnp
 from cpython.ref cimport Py_INCREF
 from libc.stdint cimport int64_t
 
+from sparsetable._store.cpu.recycle cimport Lease, lease
+
 import numpy as np
 
 cnp.import_array()
@@ -67,10 +69,10 @@ cdef inline Py_ssize_t pieces(Py_ssize_t count, Py_ssize_t each) noexcept nogil:
 cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* outer, tuple inner, cnp.dtype dtype):
     """np.empty(outer + inner, dtype). A large one starts on a cache line, as its rows then do."""
     cdef cnp.npy_intp shape[MAX_AXES]
-    cdef cnp.npy_intp size
     cdef double estimate = dtype.itemsize
     cdef int axis, axes = ndim + len(inner)
-    cdef cnp.ndarray memory = None, array
+    cdef Lease memory = None
+    cdef cnp.ndarray array
     cdef char* data = NULL
     if axes > MAX_AXES:
         raise ValueError(f"the result would have {axes} axes; flatten the keys")
@@ -78,9 +80,8 @@ cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* outer, tuple inner, cnp.dtype
         shape[axis] = outer[axis] if axis < ndim else inner[axis - ndim]
         estimate *= shape[axis]
     if 16384 <= estimate < 1e15:
-        size = <cnp.npy_intp>estimate + LINE
-        memory = cnp.PyArray_SimpleNew(1, &size, cnp.NPY_UINT8)
-        data = <char*>whole_lines(<Py_ssize_t>cnp.PyArray_DATA(memory))
+        memory = lease(<Py_ssize_t>estimate)
+        data = memory.data
     Py_INCREF(dtype)  # the next call steals a reference
     array = PyArray_NewFromDescr(
         cnp.ndarray, dtype, axes, shape, NULL, data, cnp.NPY_ARRAY_WRITEABLE if data else 0, NULL
