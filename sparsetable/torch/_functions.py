@@ -1,0 +1,72 @@
+"""Lookup and pooling for autograd. Their backward hands the rows' gradient to the anchor."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import Function, once_differentiable
+
+from sparsetable._bags import Bags, bag_totals, pool_with_winners
+from sparsetable._store.base import Array, Gradient
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._bridge import to_tensor
+
+
+class Lookup(Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Anchor, keys: Array) -> Tensor:
+        ctx.anchor, ctx.keys = anchor, keys.copy()  # the caller may refill its buffer
+        return to_tensor(anchor.table.lookup(ctx.keys))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        rows = ctx.anchor.table._gradient_rows(grad, ctx.keys.shape)
+        return ctx.anchor.receive(Gradient(ctx.keys.reshape(-1), rows), grad), None
+
+
+def pool(table: EmbeddingTable, bags: Bags) -> Tensor:
+    rows = table._store.pool(bags.keys, bags.offsets, bags.mode, bags.weights, table.missing)
+    return to_tensor(rows.reshape(bags.shape + table.row_shape))
+
+
+class Pool(Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Anchor, weights: Tensor | None, bags: Bags) -> Tensor:
+        table = anchor.table
+        ctx.anchor, ctx.bags, ctx.winners = anchor, bags._replace(keys=bags.keys.copy()), None
+        if bags.mode == "max":
+            rows, ctx.winners = pool_with_winners(table._store, bags, table.missing)
+            return to_tensor(rows.reshape(bags.shape + table.row_shape))
+        pooled = pool(table, bags)
+        if weights is not None and weights.requires_grad:
+            ctx.weights_shape, ctx.weights_device = weights.shape, weights.device
+            ctx.save_for_backward(*_slopes(table, bags, pooled))
+        return pooled
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        anchor_grad = weights_grad = None
+        if ctx.needs_input_grad[0]:
+            term = ctx.anchor.table._pooled_gradient(ctx.bags, grad, ctx.winners)
+            anchor_grad = ctx.anchor.receive(term, grad)
+        if ctx.needs_input_grad[1]:
+            slopes, numbers = ctx.saved_tensors
+            spread = grad.reshape(len(ctx.bags.offsets) - 1, slopes.shape[1])[numbers]
+            weights_grad = spread.mul_(slopes).sum(1).view(ctx.weights_shape).to(ctx.weights_device)
+        return anchor_grad, weights_grad, None
+
+
+def _slopes(table: EmbeddingTable, bags: Bags, pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """For each key: how its bag's result changes with its weight, and which bag that is."""
+    store, width = table._store, table._store.layout.width
+    slopes = to_tensor(table.lookup(bags.keys).reshape(len(bags.keys), width))
+    numbers = store.device.bag_numbers(bags.offsets)
+    if bags.mode == "mean":
+        totals = bag_totals(store, bags, numbers)[numbers]
+        idle = totals == 0
+        if table.padding_key is not None:
+            idle |= bags.keys == table.padding_key
+        slopes -= pooled.reshape(len(bags.offsets) - 1, width)[to_tensor(numbers)]
+        slopes /= to_tensor(store.device.xp.where(idle, float("inf"), totals))[:, None]
+    return slopes, to_tensor(numbers)

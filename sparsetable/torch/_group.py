@@ -1,0 +1,76 @@
+"""One table's entry in an optimizer's param_groups."""
+
+from typing import Any
+
+from sparsetable._store.base import Gradient
+from sparsetable._store.local import LocalStore
+from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._pending import Pending
+
+
+class TableGroup:
+    """`settings` is the dict that schedulers edit. It and `table.optimizer` follow each other."""
+
+    def __init__(self, name: str, anchors: list[Anchor]) -> None:
+        self.name, self.anchors, self.table = name, anchors, anchors[0].table
+        self.is_local = isinstance(self.table._store, LocalStore)
+        self._agreed = self._fields()
+        self.settings: dict[str, Any] = {"params": anchors, "lr": 0.0, **self._agreed}
+        self.claim()
+
+    def claim(self) -> None:
+        for anchor in self.anchors:
+            anchor.is_unstepped = False
+            anchor.peers = self.anchors if len(self.anchors) > 1 else ()
+
+    @property
+    def is_trained(self) -> bool:
+        return any(anchor.requires_grad for anchor in self.anchors)
+
+    def _fields(self) -> dict[str, Any]:
+        optimizer = self.table.optimizer
+        return {} if optimizer is None else optimizer.__getstate__()
+
+    def agree(self) -> None:
+        """Give each side what the other has changed. Where both have, `settings` wins."""
+        fields = self._fields()
+        edits = {
+            name: self.settings[name]
+            for name, agreed in self._agreed.items()
+            if name in fields and self.settings[name] != agreed
+        }
+        if edits:
+            assert self.table.optimizer is not None
+            # A new one, since a momentum that leaves 0 needs state. Its kind's state is kept.
+            self.table.optimizer = type(self.table.optimizer)(**fields | edits)
+            fields = self._fields()
+        self._agreed = fields
+        self.settings |= fields
+
+    def state_dict(self) -> dict[str, Any]:
+        self.agree()
+        return {name: value for name, value in self.settings.items() if name != "params"}
+
+    def load_state_dict(self, settings: dict[str, Any]) -> None:
+        self.settings |= settings
+        self.agree()
+
+    def pending(self) -> Pending | None:
+        """The gradient from all of the table's modules, which the first trainable one now holds."""
+        if any(anchor.table is not self.table for anchor in self.anchors):
+            raise RuntimeError(f"{self.name} was given another table; make a new SparseOptimizer")
+        holder = self.holder()
+        for anchor in self.anchors:
+            if anchor is not holder and anchor.pending is not None:
+                terms, anchor.pending = anchor.pending.terms, None
+                for term in terms:
+                    holder.accumulate(term)
+        return holder.pending
+
+    def holder(self) -> Anchor:
+        return self.anchors[0].holder()
+
+    def no_gradient(self) -> Gradient:
+        xp, layout = self.table._store.device.xp, self.table._store.layout
+        keys = xp.empty(0, "int64")
+        return Gradient(keys, xp.empty((0, layout.width), layout.read_dtype), counts=keys)

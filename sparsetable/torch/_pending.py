@@ -1,0 +1,47 @@
+"""A table's gradient between backward and step."""
+
+from dataclasses import replace
+
+from sparsetable._store.base import Array, Device, Gradient
+
+
+class Pending:
+    """The terms of every backward pass since the last step. They are summed only on demand."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.terms: list[Gradient] = []
+        self.is_merged = False
+        self.is_unscaled = False  # by a GradScaler
+        self.averaged_counts: Array | None = None  # of the first keys, if all ranks have those
+        self._later = 0  # keys in all terms but the first
+
+    def add(self, term: Gradient) -> None:
+        self.is_merged = self.is_unscaled = False
+        self._later += len(term.keys) + 1 if self.terms else 0
+        self.terms.append(term)
+        # Memory stays in proportion to the distinct keys, and time to the terms.
+        if self._later > 2 * len(self.terms[0].keys):
+            self.merged()
+
+    def merged(self) -> Gradient:
+        """One row and count for each key, in order of first appearance. They may be changed."""
+        if not self.is_merged:
+            self.terms = [self.device.reduce_by_key(self._joined())]
+            self.is_merged, self._later = True, 0
+        return self.terms[0]
+
+    def for_step(self) -> Gradient:
+        # Rows may have been changed in place since a refused step measured them.
+        return replace(self.terms[0] if len(self.terms) == 1 else self.merged(), largest=None)
+
+    def _joined(self) -> Gradient:
+        if len(self.terms) == 1:
+            return self.terms[0]
+        join = self.device.xp.concatenate
+        sums = [self.device.reduce_by_key(term) for term in self.terms]
+        return Gradient(
+            join([term.keys for term in sums]),
+            join([term.rows for term in sums]),
+            counts=join([term.counts for term in sums]),
+        )

@@ -1,0 +1,77 @@
+"""A table in a state_dict. This layout is a stored format; every entry is a tensor.
+
+settings                      UTF-8 JSON as uint8: the snapshot's version and settings
+rows.keys, rows.values        and "rows.<name>" for each column of optimizer state
+rows.usage                    uint64 as the int64 of the same bits
+waiting.keys, waiting.usage   the keys that wait for admission
+"""
+
+import json
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparsetable._store.cpu.device import CPU
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.torch._bridge import to_tensor
+
+SETTINGS = "settings"
+_PARTS = ("rows", "waiting")
+# How a table is used, rather than what it holds. As with any layer, the constructor decides.
+_POLICIES = ("missing", "admit_after", "max_rows", "on_evict")
+
+
+def is_entry(name: str) -> bool:
+    return name == SETTINGS or name.partition(".")[0] in _PARTS
+
+
+def to_entries(table: EmbeddingTable) -> dict[str, Tensor]:
+    snapshot = table.__getstate__()
+    text = json.dumps({"version": snapshot["version"], **snapshot["settings"]})
+    entries = {SETTINGS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()}
+    for part, columns in snapshot["stores"].items():
+        for name, column in columns.items():
+            if (part, name) != ("waiting", "values"):  # which have no width
+                column = column.view(np.int64) if name == "usage" else column
+                entries[f"{part}.{name}"] = to_tensor(column)
+    return entries
+
+
+def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
+    """Fill `table` in place, whole or not at all."""
+    settings = json.loads(CPU.asarray(entries[SETTINGS]).tobytes())
+    stores: dict[str, dict[str, np.ndarray]] = {part: {} for part in _PARTS}
+    for entry in entries.keys() - {SETTINGS}:
+        part, _, name = entry.partition(".")
+        column = CPU.asarray(entries[entry])
+        is_usage = name == "usage" and column.dtype == np.int64
+        stores[part][name] = column.view(np.uint64) if is_usage else column
+    stores["waiting"]["values"] = np.empty((len(stores["waiting"].get("keys", ())), 0), np.uint8)
+
+    loaded = EmbeddingTable.__new__(EmbeddingTable)
+    loaded.__setstate__(
+        {
+            "version": settings.pop("version"),
+            "device": table.device,
+            "settings": {**settings, "evict": table.evict},
+            "stores": stores,
+        }
+    )
+    if (loaded.row_shape, loaded.dtype) != (table.row_shape, table.dtype):
+        raise ValueError(
+            f"its rows are {loaded.dim} of {loaded.dtype}, and the module's are {table.dim} of "
+            f"{table.dtype}; give the module the same dim and dtype"
+        )
+    if table.optimizer is not None:
+        loaded.optimizer = table.optimizer  # keeps the state, if it is of the stored kind
+    for name in _POLICIES:
+        setattr(loaded, name, getattr(table, name))
+    become(table, loaded)
+
+
+def become(table: EmbeddingTable, other: EmbeddingTable) -> None:
+    """Move all of `other` into `table`, so that whoever holds that object sees it."""
+    with table._store.lock.writing:
+        table.__dict__ = other.__dict__

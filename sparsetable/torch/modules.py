@@ -1,0 +1,229 @@
+"""The layers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from sparsetable._arrays import as_tensor
+from sparsetable._bags import as_bags
+from sparsetable._checks import instance_of, one_of
+from sparsetable._store.base import Array
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.keys import as_keys
+from sparsetable.torch import _state
+from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._bridge import to_tensor
+from sparsetable.torch._functions import Lookup, Pool, pool
+
+# What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
+_IGNORED = ("sparse", "norm_type")
+_UNSUPPORTED = ("max_norm", "scale_grad_by_freq")
+
+
+class TableModule(nn.Module):
+    """What Embedding and EmbeddingBag share: a table, as a part of a model."""
+
+    anchor: Anchor
+
+    def __init__(self, *dim: Any, table: EmbeddingTable | None = None, **settings: Any) -> None:
+        super().__init__()
+        if table is None:
+            table = _new_table(dim, settings)
+        elif dim or settings:
+            raise TypeError("give table= or the arguments for a new table, not both")
+        self.anchor = Anchor.of(instance_of("table", table, EmbeddingTable))
+
+    @classmethod
+    def from_pretrained(cls, keys: Any, rows: Any, *, freeze: bool = True, **settings: Any) -> Self:
+        """A module in which `keys` have `rows`. As in torch, it is frozen unless told otherwise."""
+        device, rows = as_tensor(rows, "rows")
+        keys = as_keys(keys)
+        if keys.shape != rows.shape[:1] or rows.ndim < 2:
+            raise ValueError(
+                f"give flat keys and a row for each, got shapes {keys.shape} and {rows.shape}"
+            )
+        module = cls(rows.shape[1:], **{"dtype": rows.dtype, "device": device.name, **settings})
+        module.table.set(keys, rows)
+        return module.requires_grad_(not freeze)
+
+    @property
+    def table(self) -> EmbeddingTable:
+        return self.anchor.table
+
+    @table.setter
+    def table(self, table: EmbeddingTable) -> None:
+        anchor = self.anchor
+        anchor.table = instance_of("table", table, EmbeddingTable)
+        anchor.pending, anchor.peers = None, ()
+
+    @property
+    def embedding_dim(self) -> int | tuple[int, ...]:
+        return self.table.dim
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self.table.padding_key
+
+    def extra_repr(self) -> str:
+        return repr(self.table)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """What `to`, `half` and the like call. Rows keep their dtype; results take the new one."""
+        anchor = self.anchor
+        data = fn(anchor.data.clone())
+        if data.device != anchor.device:
+            if anchor.pending is not None:
+                raise RuntimeError("step or zero_grad before moving a table to another device")
+            if str(data.device) != self.table.device:  # a module that shares it may have been first
+                _state.become(self.table, self.table.to(data.device))
+        elif data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
+            warnings.warn(
+                "share_memory() does not share a table's rows: each process would train its own "
+                "copy. Use DistributedDataParallel or a ShardedTable.",
+                stacklevel=2,
+            )
+        if (data.device, data.dtype) != (anchor.device, anchor.dtype):
+            anchor.convert(data)
+        self._parameters["anchor"] = None  # while torch converts what a subclass added
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
+        finally:
+            self._parameters["anchor"] = anchor
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise RuntimeError("nn.DataParallel cannot copy a table; use DistributedDataParallel")
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        del destination[prefix + "anchor"]
+        destination.update({prefix + name: v for name, v in _state.to_entries(self.table).items()})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        # Torch runs the hooks, loads what a subclass added, and reports the rest, which is ours.
+        missing: list[str] = []
+        unexpected: list[str] = []
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, True, missing, unexpected, error_msgs
+        )
+        names = [key.removeprefix(prefix) for key in unexpected]
+        entries = {name: state_dict[prefix + name] for name in names if _state.is_entry(name)}
+        missing_keys += [key for key in missing if key != prefix + "anchor"]
+        unexpected_keys += [prefix + name for name in names if name not in entries]
+        if not entries:
+            missing_keys.append(prefix + _state.SETTINGS)
+            return
+        try:
+            _state.load_entries(self.table, entries)
+        except KeyError as error:
+            error_msgs.append(f'the table at "{prefix}" cannot be loaded: it lacks {error}')
+        except (TypeError, ValueError) as error:
+            error_msgs.append(f'the table at "{prefix}" cannot be loaded: {error}')
+
+
+class Embedding(TableModule):
+    """nn.Embedding for any 64-bit keys, with no vocabulary. Train it with SparseOptimizer.
+
+    Takes EmbeddingTable's arguments, as in `Embedding(64, optimizer=...)`, or an existing `table=`.
+    `padding_idx` is another name for `padding_key`, and `seed=None` draws from torch's generator.
+    """
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, input: Any) -> Tensor:
+        """The rows of the keys in `input`, which may have any shape."""
+        if _is_jagged(input):
+            rows = Embedding.forward(self, input.values())
+            return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
+        anchor, keys = self.anchor, as_keys(input)
+        if anchor.is_learning():
+            return _as_dtype_of(anchor, Lookup.apply(anchor, keys))  # type: ignore[no-untyped-call]
+        return _as_dtype_of(anchor, to_tensor(anchor.table.lookup(keys)))
+
+
+class EmbeddingBag(TableModule):
+    """nn.EmbeddingBag for any 64-bit keys. It takes Embedding's arguments, and these.
+
+    Args:
+        mode: "mean", "sum" or "max".
+        include_last_offset: whether `offsets` ends with the number of keys.
+    """
+
+    def __init__(
+        self, *dim: Any, mode: str = "mean", include_last_offset: bool = False, **settings: Any
+    ) -> None:
+        one_of("mode", mode, ("sum", "mean", "max"))
+        super().__init__(*dim, **settings)
+        self.mode, self.include_last_offset = mode, include_last_offset
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
+        """A row for each bag: each row of a 2-D `input`, or the flat keys from each offset on."""
+        anchor, weights = self.anchor, per_sample_weights
+        if _is_jagged(input):
+            if offsets is not None or input.lengths() is not None:
+                raise ValueError("a nested input must be contiguous, and takes no offsets")
+            keys, offsets = as_keys(input.values()), input.offsets()
+            weights = weights.values() if _is_jagged(weights) else weights
+        else:
+            keys = as_keys(input)
+            offsets = self._closed(offsets, keys)
+        bags = as_bags(anchor.table._store, keys, offsets, self.mode, weights)
+        learned = weights if isinstance(weights, Tensor) and weights.requires_grad else None
+        if anchor.is_learning() or (learned is not None and torch.is_grad_enabled()):
+            pooled = Pool.apply(anchor, learned, bags)  # type: ignore[no-untyped-call]
+            return _as_dtype_of(anchor, pooled)
+        return _as_dtype_of(anchor, pool(anchor.table, bags))
+
+    def _closed(self, offsets: Any, keys: Array) -> Array | None:
+        """Torch's offsets as a table's, which always have the last."""
+        if offsets is None and keys.ndim == 1:
+            raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
+        if offsets is None or self.include_last_offset:
+            return offsets
+        offsets = as_keys(offsets, "offsets")
+        if offsets.ndim != 1:
+            raise ValueError(f"offsets must be flat, got shape {offsets.shape}")
+        return self.table._store.device.xp.append(offsets, keys.size)
+
+
+def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable:
+    dim += tuple(settings.pop(name) for name in ("dim", "embedding_dim") if name in settings)
+    if len(dim) != 1 or "num_embeddings" in settings:
+        raise TypeError(
+            "give the width of a row and no number of rows, which grows by itself, as in "
+            "Embedding(64); or an existing table="
+        )
+    for name in _UNSUPPORTED:
+        if settings.pop(name, None):
+            raise TypeError(f"{name} is not supported; use the optimizer's weight_decay or Adagrad")
+    if "padding_idx" in settings and "padding_key" not in settings:
+        settings["padding_key"] = settings.pop("padding_idx")
+    if settings.get("seed") is None:
+        settings["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
+    defaults = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
+    settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
+    return EmbeddingTable(*dim, **{name: v for name, v in settings.items() if name not in _IGNORED})
+
+
+def _is_jagged(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.jagged
+
+
+def _as_dtype_of(anchor: Anchor, rows: Tensor) -> Tensor:
+    return rows if rows.dtype == anchor.dtype else rows.to(anchor.dtype)

@@ -1,0 +1,174 @@
+"""SparseOptimizer: one torch optimizer for a model's tables and, if given, its dense parameters."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import LBFGS, Optimizer
+
+from sparsetable._checks import instance_of
+from sparsetable._store.base import Gradient
+from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._foreign import install_hooks
+from sparsetable.torch._group import TableGroup
+from sparsetable.torch._replicas import Replicas
+
+install_hooks()
+
+
+class SparseOptimizer(Optimizer):
+    """Steps each table in `model` by that table's own optimizer, together with `dense`.
+
+    `param_groups` has the groups of `dense` and then one for each table, so a scheduler drives all.
+
+    Args:
+        model: a module that is or holds an Embedding or EmbeddingBag. If it is wrapped in
+            DistributedDataParallel, every rank gets rank 0's tables, and they stay equal.
+        dense: the optimizer of the other parameters. It may have been given all of the model's.
+    """
+
+    _steps_tables = True
+
+    def __init__(self, model: nn.Module, *, dense: Optimizer | None = None) -> None:
+        instance_of("model", model, nn.Module)
+        if dense is not None and isinstance(instance_of("dense", dense, Optimizer), LBFGS):
+            raise TypeError("dense cannot be LBFGS, which moves many times in one step")
+        self.dense, self._groups = dense, _table_groups(model)
+        self._replicas = _replicas(model, self._groups)
+        # Cyclic schedulers look here for the name of the momentum, and set it in every group.
+        defaults = dict(dense.defaults if dense else self._groups[0].state_dict())
+        for group in self._groups:
+            for name in defaults.keys() & {"betas", "momentum"}:
+                group.settings.setdefault(name, defaults[name])
+        self.__setstate__({"defaults": defaults})  # Optimizer.__init__ would own the groups
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        dense = self.dense.param_groups if self.dense else []
+        return dense + [group.settings for group in self._groups]
+
+    @property
+    def state(self) -> Any:  # type: ignore[override]
+        """That of `dense`. The rows' state is in their tables."""
+        return self.dense.state if self.dense else defaultdict(dict)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if self.dense is None:
+            raise TypeError("only a dense optimizer can take parameters; pass one as dense=")
+        self.dense.add_param_group(param_group)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        for group in self._groups:
+            for anchor in group.anchors:
+                anchor.pending = None
+        if self.dense is not None:
+            self.dense.zero_grad(set_to_none)
+
+    def clip_grad_norm_(
+        self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    ) -> Tensor:
+        """Clip by one norm over the dense gradients and the rows', and return that norm."""
+        parameters = dict.fromkeys(p for group in self.param_groups for p in group["params"])
+        return nn.utils.clip_grad_norm_(list(parameters), max_norm, norm_type, error_if_nonfinite)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update every table once, and the dense parameters.
+
+        If a table refuses its gradient, with FloatingPointError, nothing has moved.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        replicas = self._replicas
+        if replicas is not None and not replicas.is_averaged:
+            replicas.average()
+        steps = self._gradients()
+        if self.dense is not None or replicas is not None or len(steps) > 1:
+            for group, gradient in steps:
+                try:
+                    group.table._check(gradient)
+                except FloatingPointError as error:
+                    error.add_note(f"The table is that of {group.name}.")
+                    raise
+        if replicas is not None:
+            replicas.is_averaged = False
+            replicas.wait()
+        for group, gradient in steps:
+            group.table._apply(gradient if replicas is None else replicas.share(group, gradient))
+            group.holder().pending = None
+        if replicas is not None:
+            replicas.wait()
+        if self.dense is not None:
+            self.dense.step()
+        return loss
+
+    def _gradients(self) -> list[tuple[TableGroup, Gradient]]:
+        steps = []
+        for group in self._groups:
+            if self._replicas is None and any(anchor.is_replicated for anchor in group.anchors):
+                raise RuntimeError(
+                    f"{group.name} runs under DistributedDataParallel, and its replicas would "
+                    "drift apart; give SparseOptimizer the wrapped model, not the one inside it"
+                )
+            group.claim()
+            group.agree()
+            if (pending := group.pending()) is not None:
+                steps.append((group, pending.for_step()))
+            elif not group.is_local and group.is_trained:  # other trainers may wait for this one
+                steps.append((group, group.no_gradient()))
+        return steps
+
+    def state_dict(self) -> dict[str, Any]:
+        """That of `dense`, and each table's settings. The rows' state is in the model's."""
+        dense = self.dense.state_dict() if self.dense else {"state": {}, "param_groups": []}
+        return {**dense, "tables": [group.state_dict() for group in self._groups]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        dense = dict(state_dict)
+        tables = dense.pop("tables", [])
+        if len(tables) != len(self._groups) or bool(dense["param_groups"]) != bool(self.dense):
+            raise ValueError(
+                f"the state is for {len(tables)} tables and {len(dense['param_groups'])} dense "
+                f"groups, but this optimizer has {len(self._groups)} and "
+                f"{len(self.param_groups) - len(self._groups)}"
+            )
+        if self.dense is not None:
+            self.dense.load_state_dict(dense)
+        for group, settings in zip(self._groups, tables, strict=True):
+            group.load_state_dict(settings)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._replicas is not None:
+            raise TypeError("an optimizer of a distributed model cannot be copied; use state_dict")
+        return {name: vars(self)[name] for name in ("defaults", "dense", "_groups", "_replicas")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self._groups:
+            group.claim()
+
+
+def _table_groups(model: nn.Module) -> list[TableGroup]:
+    found: dict[int, tuple[str, list[Anchor]]] = {}
+    for path, parameter in model.named_parameters():
+        if isinstance(parameter, Anchor):
+            name = f"the module {path.rpartition('.')[0] or type(model).__name__!r}"
+            if parameter.requires_grad and parameter.table.optimizer is None:
+                raise ValueError(
+                    f"{name} has no optimizer; make it with one, such as optimizer="
+                    "sparsetable.optim.Adagrad(lr=0.05), or freeze it with requires_grad_(False)"
+                )
+            found.setdefault(id(parameter.table), (name, []))[1].append(parameter)
+    if not found:
+        raise ValueError("the model has no sparsetable.torch.Embedding or EmbeddingBag")
+    return [TableGroup(name, anchors) for name, anchors in found.values()]
+
+
+def _replicas(model: nn.Module, groups: list[TableGroup]) -> Replicas | None:
+    wrappers = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    return Replicas(wrappers, groups) if wrappers else None

@@ -1,0 +1,422 @@
+"""Each habit of a training loop gives what it gives with nn.Embedding."""
+
+import gc
+import tracemalloc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
+
+import sparsetable as st
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
+from tests.helpers import contents
+from tests.pytorch.twins import KEYS, LR, WIDTH, Twins, draw, fit, loss_of, new_net, with_optimizer
+
+pytestmark = pytest.mark.filterwarnings("error:.*does not train the rows")
+each_layer = pytest.mark.parametrize("mode", [None, "mean"])
+
+
+class Both:
+    """Two optimizers, stepped as one."""
+
+    def __init__(self, *optimizers):
+        self.optimizers = optimizers
+
+    def __getattr__(self, name):
+        return lambda: [getattr(optimizer, name)() for optimizer in self.optimizers]
+
+
+def lazy_adam_twins(mode=None):
+    """Adam moves a row whose gradient is zero, so it shows which keys took part in a step."""
+    twins = Twins(st.optim.Adam(LR), mode)
+    twins.theirs.layer.sparse = True
+    twins.their_optimizer = Both(
+        torch.optim.SparseAdam(twins.theirs.layer.parameters(), LR),
+        torch.optim.SGD(twins.theirs.head.parameters(), LR),
+    )
+    return twins
+
+
+@each_layer
+@pytest.mark.parametrize("passes", [1, 2, 9])
+def test_accumulated_gradients_give_one_update(mode, passes):
+    def loop(model, optimizer, ids):
+        for step in range(3):
+            optimizer.zero_grad()
+            before = model.layer(ids(draw(0)))
+            for part in range(passes):
+                loss = loss_of(model, ids(draw([step, part])))
+                (loss + loss_of(model, ids(draw([part, step], (2, 4))))).backward()
+            assert torch.equal(model.layer(ids(draw(0))), before)
+            optimizer.step()
+
+    twins = lazy_adam_twins(mode)
+    twins.run(loop, rtol=1e-4, atol=1e-4)
+    assert twins.table.step == 3
+
+
+def test_a_retained_graph_counts_each_backward():
+    def loop(model, optimizer, ids):
+        loss = loss_of(model, ids(draw(0)))
+        loss.backward(retain_graph=True)
+        loss.backward()
+        optimizer.step()
+
+    Twins().run(loop)
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda model, optimizer: optimizer.zero_grad(),
+        lambda model, optimizer: model.zero_grad(),
+        lambda model, optimizer: model.zero_grad(set_to_none=False),
+        lambda model, optimizer: [p.grad.data.zero_() for p in model.parameters()],
+        lambda model, optimizer: [setattr(p, "grad", None) for p in model.parameters()],
+    ],
+)
+def test_every_way_to_clear_gradients_drops_the_keys_too(clear):
+    def loop(model, optimizer, ids):
+        for step in range(3):
+            loss_of(model, ids(draw(step + 10))).backward()
+            loss = loss_of(model, ids(draw(step)))
+            if model is twins.ours:
+                clear(model, optimizer)
+            else:
+                optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+    twins = lazy_adam_twins()
+    twins.run(loop, rtol=1e-4, atol=1e-4)
+
+
+def divide(model):
+    for parameter in model.parameters():
+        parameter.grad /= 4
+        parameter.grad = parameter.grad * 3
+        parameter.grad.data.mul_(2)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 1e6),
+        lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1, 1, foreach=False),
+        lambda model: nn.utils.clip_grad_norm_(model.layer.parameters(), 0.01, "inf"),
+        lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.01),
+        lambda model: [p.grad.square().sum() for p in model.parameters()],
+        divide,
+    ],
+)
+def test_torchs_own_clipping_and_any_edit_of_grad_cover_the_rows(mode, edit):
+    def loop(model, optimizer, ids):
+        results = []
+        for step in range(3):
+            optimizer.zero_grad()
+            for part in range(2):
+                loss_of(model, ids(draw([step, part]))).backward()
+                results.append(edit(model))
+            optimizer.step()
+        return results
+
+    Twins(mode=mode).run(loop)
+
+
+def test_the_optimizer_clips_by_one_norm():
+    def loop(model, optimizer, ids):
+        loss_of(model, ids(draw(0))).backward()
+        if isinstance(optimizer, SparseOptimizer):
+            norm = optimizer.clip_grad_norm_(0.1)
+        else:
+            norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return norm
+
+    Twins().run(loop)
+
+
+def test_the_norm_is_that_of_the_summed_gradient():
+    layer = Embedding(1, optimizer=st.optim.SGD(1))
+    optimizer = SparseOptimizer(layer)
+    layer(torch.tensor([], dtype=torch.int64)).sum().backward()
+    assert optimizer.clip_grad_norm_(1, norm_type=float("inf")) == 0
+    layer(torch.tensor([5, 5])).backward(torch.tensor([[3.0], [4.0]]))
+    assert optimizer.clip_grad_norm_(1) == 7
+
+
+def test_modules_on_one_table_act_as_tied_weights():
+    twins = lazy_adam_twins()
+    twins.ours.bag = EmbeddingBag(table=twins.table)
+    twins.theirs.bag = nn.EmbeddingBag(len(KEYS), WIDTH, sparse=True)
+    twins.theirs.bag.weight = twins.theirs.layer.weight
+    _, twins.our_optimizer = with_optimizer(twins.ours)
+
+    def loop(model, optimizer, ids):
+        norms = []
+        for step in range(3):
+            optimizer.zero_grad()
+            (loss_of(model, ids(draw(step))) + loss_of(model.bag, ids(draw(step + 1)))).backward()
+            grads = [p.grad.to_dense() for p in model.parameters() if p.grad is not None]
+            norms.append(nn.utils.get_total_norm(grads))
+            optimizer.step()
+        return norms
+
+    twins.run(loop, rtol=1e-4, atol=1e-4)
+    assert twins.table.step == 3
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        lambda optimizer: lr_scheduler.StepLR(optimizer, 2, 0.5),
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: step / 3),
+        lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 4),
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.3, total_steps=8),  # momentum too
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_schedulers_drive_the_tables(schedule):
+    def loop(model, optimizer, ids):
+        scheduler = schedule(optimizer)
+        for _ in range(6):
+            optimizer.zero_grad()
+            loss_of(model, ids(torch.arange(20))).backward()  # the same rows: laziness is unseen
+            optimizer.step()
+            scheduler.step()
+
+    Twins().run(loop)
+
+
+def test_a_cyclic_scheduler_copes_with_a_table_that_has_no_momentum():
+    model, optimizer = with_optimizer(new_net(st.optim.Adagrad(1)), torch.optim.Adam)
+    lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=8, div_factor=10)
+    assert fit(model, optimizer, 1).layer.table.optimizer.lr == pytest.approx(0.05)
+
+
+def test_the_rate_may_be_set_on_the_table_or_in_its_group():
+    model, optimizer = with_optimizer(new_net())
+    table, group = model.layer.table, optimizer.param_groups[-1]
+    table.optimizer.lr = 0.5
+    fit(model, optimizer, 1)
+    assert table.optimizer.lr == group["lr"] == 0.5
+    group["lr"] = 0.25
+    fit(model, optimizer, 1)
+    assert table.optimizer.lr == group["lr"] == 0.25
+    table.optimizer = st.optim.Adam(0.125)
+    fit(model, optimizer, 1)
+    assert (table.optimizer, group["betas"]) == (st.optim.Adam(0.125), (0.9, 0.999))
+
+
+def test_a_closure_is_run_once_and_its_loss_returned():
+    def loop(model, optimizer, ids):
+        def closure():
+            optimizer.zero_grad()
+            loss = loss_of(model, ids(draw(next(steps))))
+            loss.backward()
+            return loss
+
+        steps = iter(range(3))
+        with torch.no_grad():
+            return [optimizer.step(closure) for _ in range(3)]
+
+    Twins().run(loop)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("clip", [False, True])
+def test_grad_scaler_unscales_the_rows_once_and_skips_an_overflow(clip, fused, apart):
+    def loop(model, optimizer, ids):
+        scaler, scales = torch.amp.GradScaler("cpu", growth_interval=2), []
+        optimizers = getattr(optimizer, "optimizers", [optimizer])
+        for step in range(5):
+            model.zero_grad()
+            rows = model.layer(ids(draw(step)))
+            if step == 2:  # which the dense gradients do not show
+                rows.register_hook(lambda grad: grad * torch.inf)
+            scaler.scale(loss_of(model.head, rows)).backward()
+            if clip:
+                for each in optimizers:
+                    scaler.unscale_(each)
+                nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+            for each in optimizers:
+                scaler.step(each)
+            scaler.update()
+            scales.append(scaler.get_scale())
+        return scales
+
+    twins = Twins()
+    dense = torch.optim.SGD(twins.ours.parameters(), LR, fused=fused)
+    twins.our_optimizer = (
+        Both(dense, SparseOptimizer(twins.ours))
+        if apart
+        else SparseOptimizer(twins.ours, dense=dense)
+    )
+    twins.run(loop)
+    assert twins.table.step == 4
+
+
+@each_layer
+def test_autocast(mode):
+    def loop(model, optimizer, ids):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = loss_of(model, ids(draw(0)))
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    Twins(mode=mode).run(loop)
+
+
+@each_layer
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(mode, reentrant):
+    def loop(model, optimizer, ids):
+        for step in range(2):
+            optimizer.zero_grad()
+            scale, keys = torch.ones((), requires_grad=True), ids(draw(step))
+            inner = checkpoint(lambda k, s: model(k) * s, keys, scale, use_reentrant=reentrant)
+            (inner + model(ids(draw(step + 5)))).square().mean().backward()
+            optimizer.step()
+
+    Twins(mode=mode).run(loop)
+
+
+@each_layer
+def test_a_compiled_model_trains_and_is_not_compiled_again_as_the_table_grows(mode):
+    def loop(model, optimizer, ids):
+        run = torch.compile(model, backend="aot_eager") if model is twins.ours else model
+        for step in range(3):
+            optimizer.zero_grad()
+            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+                loss_of(run, ids(draw(step))).backward()
+            optimizer.step()
+
+    torch.compiler.reset()
+    twins = Twins(mode=mode)
+    twins.run(loop)
+
+
+def test_a_gradient_penalty_trains_the_rows():
+    def loop(model, optimizer, ids):
+        rows = model.layer(ids(draw(0)))
+        (slope,) = torch.autograd.grad(model.head(rows.tanh()).sum(), rows, create_graph=True)
+        slope.square().sum().backward()
+        optimizer.step()
+
+    Twins().run(loop)
+
+
+def test_autograd_grad_and_a_failed_backward_leave_nothing_pending():
+    model = new_net()
+    grads = torch.autograd.grad(loss_of(model, KEYS), list(model.parameters()))
+    assert model.layer.anchor.grad is None
+    with pytest.raises(RuntimeError, match="cannot be assigned"):
+        model.layer.anchor.grad = grads[0]
+    early = model.head.bias.clone()  # made first, so it is reached last
+    early.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        (loss_of(model, KEYS) + early).backward()
+    assert model.layer.anchor.grad is None
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_gradient_in_one_table_moves_nothing(bad):
+    model, optimizer = with_optimizer(nn.ModuleDict({"good": new_net(), "bad": new_net()}))
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    (loss_of(model.good, KEYS) + model.bad.layer(KEYS[:1]).sum() * bad).backward()
+    with pytest.raises(FloatingPointError, match="key 0") as raised:
+        optimizer.step()
+    assert "'bad.layer'" in raised.value.__notes__[0]
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+    model.bad.layer.anchor.grad.nan_to_num_(0, 0)
+    optimizer.step()
+    assert (model.good.layer.table.step, model.bad.layer.table.step) == (1, 1)
+
+
+@pytest.mark.parametrize("clear", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+def test_nothing_piles_up_in_a_loop_that_never_steps(backward, clear):
+    model, keys, sizes = new_net(), KEYS[draw(0, (4000,))], []
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(60):
+            loss = loss_of(model, keys)
+            if clear:
+                model.zero_grad()
+            if backward:
+                loss.backward()
+            sizes.append(tracemalloc.get_traced_memory()[0])
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert max(sizes[30:]) - max(sizes[:30]) < keys.nbytes
+
+
+def test_a_dropped_model_frees_its_table():
+    model = fit(*with_optimizer(new_net()), 2)
+    loss_of(model, KEYS).backward()
+    table = weakref.ref(model.layer.table)
+    del model
+    gc.collect()
+    assert table() is None
+
+
+@pytest.mark.parametrize("closure", [False, True])
+def test_stepping_only_a_dense_optimizer_warns(closure):
+    model = new_net()
+    dense = torch.optim.Adam(model.parameters())
+    with pytest.warns(UserWarning, match="Adam.step.. does not train the rows") as caught:
+        if closure:
+            dense.step(lambda: loss_of(model, KEYS).backward())
+        else:
+            fit(model, dense, 1)
+    assert closure or caught[0].filename.endswith("twins.py")
+    assert len(model.layer.table) == 0
+    dense.zero_grad()
+    assert model.layer.anchor.grad is None
+    model.layer.requires_grad_(False)
+    fit(model, dense, 2)  # no warning
+
+
+def test_stepping_the_dense_optimizer_in_place_of_its_wrapper_warns():
+    model, optimizer = with_optimizer(new_net())
+    with pytest.warns(UserWarning, match="does not train the rows"):
+        fit(model, optimizer.dense, 2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_the_dense_optimizer_may_be_stepped_apart(order):
+    def trained(join):
+        torch.manual_seed(0)
+        model = new_net()
+        dense = torch.optim.SGD(model.parameters(), LR, 0.9, nesterov=True, foreach=True)
+        return fit(model, join(model, dense), 3).state_dict()
+
+    apart = trained(lambda model, dense: Both(*[dense, SparseOptimizer(model)][::order]))
+    together = trained(lambda model, dense: SparseOptimizer(model, dense=dense))
+    torch.testing.assert_close(apart, together, rtol=0, atol=0)
+
+
+def test_a_step_uses_its_gradient_up():
+    model, optimizer = with_optimizer(new_net())
+    before = contents(fit(model, optimizer, 1).layer.table)
+    optimizer.step()
+    assert contents(model.layer.table) == before
+
+
+def test_a_replaced_table_needs_a_new_optimizer():
+    model, optimizer = with_optimizer(new_net())
+    model.layer.table = table = st.EmbeddingTable(WIDTH, optimizer=st.optim.SGD(LR))
+    with pytest.raises(RuntimeError, match="make a new SparseOptimizer"):
+        fit(model, optimizer, 1)
+    fit(*with_optimizer(model), 1)
+    assert table.step == 1

@@ -1,0 +1,199 @@
+"""Saving, loading and copying models."""
+
+import copy
+import io
+import json
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+import sparsetable as st
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
+from tests.helpers import FLOAT_DTYPES, contents, each_optimizer
+from tests.pytorch.twins import KEYS, WIDTH, fit, loss_of, new_net, with_optimizer
+
+
+def through_a_file(value, weights_only=True):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=weights_only)
+
+
+def assert_same_bits(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def assert_resumes(order=1, **settings):
+    def start():
+        model, optimizer = with_optimizer(new_net(**settings), torch.optim.Adam)
+        return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    def run(model, optimizer, scheduler, steps):
+        for step in steps:
+            fit(model, optimizer, [step])
+            scheduler.step()
+        return model
+
+    first, second = start(), start()
+    run(*first, range(3))
+    table, saved = second[0].layer.table, through_a_file([part.state_dict() for part in first])
+    for part, state in list(zip(second, saved, strict=True))[::order]:
+        part.load_state_dict(state)
+    assert_same_bits(run(*second, range(3, 6)), run(*first, range(3, 6)))
+    assert contents(table) == contents(first[0].layer.table)
+
+
+@each_optimizer
+@pytest.mark.parametrize("order", [1, -1])
+def test_training_resumes_to_the_same_bits(optimizer, order):
+    assert_resumes(order, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES)
+def test_a_bounded_table_of_any_dtype_resumes(dtype):
+    assert_resumes(dtype=dtype, admit_after=2, max_rows=8, evict="lfu", padding_key=0)
+
+
+def test_an_empty_table_brings_its_seed():
+    source, target = new_net(), new_net()
+    target.load_state_dict(through_a_file(source.state_dict()), assign=True)
+    assert torch.equal(target(KEYS), source(KEYS))
+
+
+def test_loading_replaces_the_rows_and_keeps_how_the_table_is_used():
+    source = fit(*with_optimizer(new_net(st.optim.Adagrad(0.5))), 1)
+    target = new_net(st.optim.Adagrad(0.01), missing="zeros", max_rows=99, on_evict=print)
+    table = target.layer.table
+    table.insert(12345)
+    target.load_state_dict(source.state_dict())
+    assert contents(table) == contents(source.layer.table)
+    assert (table.optimizer.lr, table.missing) == (0.01, "zeros")
+    assert (table.max_rows, table.on_evict) == (99, print)
+
+
+def test_a_state_dict_is_a_copy_made_of_tensors():
+    model, optimizer = with_optimizer(new_net())
+    state, before = fit(model, optimizer, 1).layer.state_dict(), contents(model.layer.table)
+    fit(model, optimizer, 2).layer.load_state_dict({k: v.cpu().clone() for k, v in state.items()})
+    assert contents(model.layer.table) == before
+
+
+def as_bytes(settings):
+    return torch.tensor(list(json.dumps(settings).encode()), dtype=torch.uint8)
+
+
+STORED_SETTINGS = {
+    "version": 1,
+    "kind": "EmbeddingTable",
+    "shape": [2],
+    "dtype": "bfloat16",
+    "optimizer": {
+        "kind": "Adagrad",
+        "lr": 0.5,
+        "eps": 1e-10,
+        "initial_accumulator_value": 0.0,
+        "weight_decay": 0.0,
+    },
+    "init": {"kind": "Constant", "value": 1.0},
+    "seed": 7,
+    "missing": "init",
+    "padding_key": None,
+    "admit_after": 2,
+    "max_rows": None,
+    "evict": "lru",
+    "step": 1,
+    "optimizer_from": 0,
+    "counters": {"admitted": 1, "evicted": 0, "writes": 0},
+}
+STORED = {
+    "settings": as_bytes(STORED_SETTINGS),
+    "rows.keys": torch.tensor([-5]),
+    "rows.values": torch.tensor([[0.5, 0.5]], dtype=torch.bfloat16),
+    "rows.usage": torch.tensor([2**24 + 2]),
+    "rows.sum": torch.tensor([[4.0, 4.0]]),
+    "waiting.keys": torch.tensor([9]),
+    "waiting.usage": torch.tensor([2**24 + 1]),
+}
+
+
+def test_the_stored_layout_stays_as_it_is():
+    settings = {"dtype": "bfloat16", "admit_after": 2}
+    layer = Embedding(
+        2, optimizer=st.optim.Adagrad(0.5), init=st.init.Constant(1), seed=7, **settings
+    )
+    layer(torch.tensor([-5, -5, 9])).sum().backward()
+    SparseOptimizer(layer).step()
+    state = layer.state_dict()
+    assert json.loads(bytes(state["settings"].tolist())) == STORED_SETTINGS
+    torch.testing.assert_close({**state, "settings": STORED["settings"]}, STORED, rtol=0, atol=0)
+
+    fresh = Embedding(2, **settings)
+    fresh.load_state_dict(STORED)
+    assert_same_bits(fresh, layer)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"settings": None}, "lacks 'settings'"),
+        ({"settings": as_bytes({**STORED_SETTINGS, "version": 99})}, "newer sparsetable"),
+        ({"settings": STORED["settings"][:-3]}, "cannot be loaded"),
+        ({"rows.sum": None}, "damaged"),
+        ({"rows.keys": torch.tensor([1, 2])}, "damaged"),
+        ({"waiting.usage": torch.tensor([1.0])}, "damaged"),
+        (dict.fromkeys(STORED), 'Missing key.*"settings"'),
+        ({**dict.fromkeys(STORED), "weight": torch.ones(3, 2)}, 'Unexpected key.*"weight"'),
+        (Embedding(3, dtype="bfloat16").state_dict() | {"rows.sum": None}, "same dim and dtype"),
+    ],
+)
+def test_a_state_dict_that_does_not_fit_changes_nothing(change, message):
+    layer = Embedding(2, dtype="bfloat16")
+    layer.table.insert(KEYS)
+    before = copy.deepcopy(layer)
+    with pytest.raises(RuntimeError, match=message):
+        layer.load_state_dict({k: v for k, v in (STORED | change).items() if v is not None})
+    assert_same_bits(layer, before)
+
+
+def test_a_load_that_is_not_strict_may_leave_a_table_out():
+    model = new_net()
+    dense = {name: v for name, v in new_net().state_dict().items() if name.startswith("head")}
+    assert model.load_state_dict(dense, strict=False).missing_keys == ["layer.settings"]
+
+
+def test_a_subclass_stores_its_own_parameters_too():
+    class Scaled(Embedding):
+        def __init__(self):
+            super().__init__(WIDTH)
+            self.scale = nn.Parameter(torch.randn(WIDTH))
+
+    source, target = Scaled(), Scaled().double()
+    target.load_state_dict(source.state_dict())
+    assert torch.equal(target.scale, source.scale.double())
+    assert target.scale.dtype == torch.float64
+
+
+def test_an_optimizer_refuses_the_state_of_another_model():
+    _, optimizer = with_optimizer(new_net())
+    with pytest.raises(ValueError, match="the state is for 0 tables"):
+        optimizer.load_state_dict(optimizer.dense.state_dict())
+
+
+@pytest.mark.parametrize(
+    "clone",
+    [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), lambda x: through_a_file(x, False)],
+)
+def test_a_copy_trains_alike_and_apart(clone):
+    model = new_net(st.optim.Adam(0.1))
+    model.tied = EmbeddingBag(table=model.layer.table).requires_grad_(False)
+    model, optimizer = with_optimizer(model, torch.optim.Adam)
+    loss_of(fit(model, optimizer, 2), KEYS).backward()
+    other, other_optimizer = clone((model, optimizer))
+    assert other.tied.table is other.layer.table
+    assert not other.tied.anchor.requires_grad
+    assert fit(other, other_optimizer, 2).layer.table.step == 4
+    assert model.layer.table.step == 2
+    assert_same_bits(fit(model, optimizer, 2), other)
