@@ -1,8 +1,10 @@
 """A table from any 64-bit key to a row, which grows by itself and learns from sparse gradients."""
 
 from sparsetable import init, io, ops, optim
+from sparsetable._checkpoint import CheckpointError
 from sparsetable._store.cpu.runtime import get_num_threads, set_num_threads
 from sparsetable.embedding import EmbeddingTable
+from sparsetable.io import load
 from sparsetable.keys import hash_keys
 from sparsetable.lod import LoDTensor
 from sparsetable.selected_rows import SelectedRows
@@ -11,6 +13,7 @@ from sparsetable.table import SparseTable
 __version__ = "0.1.0"
 
 __all__ = [
+    "CheckpointError",
     "EmbeddingTable",
     "LoDTensor",
     "SelectedRows",
@@ -19,6 +22,7 @@ __all__ = [
     "hash_keys",
     "init",
     "io",
+    "load",
     "ops",
     "optim",
     "set_num_threads",

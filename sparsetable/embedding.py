@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from sparsetable._arrays import FLOATS, as_dtype, as_factor, as_row_shape
 from sparsetable._bags import Bags, as_bags, bag_gradient, pool_with_winners
 from sparsetable._bounds import Bounds, Evicted
+from sparsetable._checkpoint.tables import History
 from sparsetable._checks import one_of, whole_number
 from sparsetable._settings import Settings, check_kind, describe, rebuild
 from sparsetable._store import get_device
@@ -76,7 +77,7 @@ class EmbeddingTable(SparseTable):
         evict: str = "lru",
         on_evict: Callable[[Array, Array], object] | None = None,
     ) -> None:
-        self._init = init
+        self._init, self._history = init, History()
         self._optimizer: Optimizer | None = None
         self._optimizer_from = 0  # the step at which its count starts
         self._open(_layout(dim, dtype, init, seed, padding_key), device)
@@ -146,6 +147,7 @@ class EmbeddingTable(SparseTable):
     def admit_after(self, count: int) -> None:
         count = whole_number("admit_after", count, 1, MAX_COUNT)
         with self._store.lock.writing:
+            self._store.require_writable()
             if count == 1:
                 self._bounds.waiting.clear()
             self._bounds.admit_after = count
@@ -159,6 +161,7 @@ class EmbeddingTable(SparseTable):
     def max_rows(self, rows: int | None) -> None:
         rows = None if rows is None else whole_number("max_rows", rows, 1, MAX_ROWS)
         with self._store.lock.writing:
+            self._store.require_writable()
             self._bounds.max_rows = rows
             evicted = self._bounds.enforce(as_keys([]), self._on_evict is not None)
         self._report(evicted)
@@ -416,6 +419,14 @@ class EmbeddingTable(SparseTable):
         self._optimizer_from = whole_number("optimizer_from", settings["optimizer_from"], 0, step)
         for name in Bounds.COUNTERS:
             setattr(self._bounds, name, whole_number(name, settings["counters"][name]))
+
+    def _take_settings(self, other: Self) -> None:
+        super()._take_settings(other)
+        self._init, self._missing = other._init, other._missing
+        self._optimizer, self._optimizer_from = other._optimizer, other._optimizer_from
+        self._store.step = self._bounds.waiting.step = other._store.step
+        for name in ("admit_after", "max_rows", "order", *Bounds.COUNTERS):
+            setattr(self._bounds, name, getattr(other._bounds, name))
 
 
 _PLAIN_SETTINGS = ("seed", "missing", "padding_key", "admit_after", "max_rows", "evict")

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast
+from sparsetable._checkpoint import tables
+from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._settings import Settings
 from sparsetable._store import get_device
@@ -50,15 +53,20 @@ class SparseTable:
         dtype: bool, an integer, float16, bfloat16, float32, float64 or a complex type.
         device: where the rows live.
         capacity: rows to make room for at once.
+
+    Attributes:
+        metadata: the caller's JSON, as last saved or loaded; None at first.
     """
 
     _store: Store
+    metadata: Any = None
     _missing = "error"  # what `table[keys]` makes of an absent key
 
     def __init__(
         self, dim: Any, *, dtype: Any = "float32", device: Any = "cpu", capacity: int = 0
     ) -> None:
         self._store = get_device(device).new_store(Layout(as_row_shape(dim), as_dtype(dtype)))
+        self._history = tables.History()
         self.reserve(capacity)
 
     # ---- What the table is
@@ -271,6 +279,39 @@ class SparseTable:
         table.set(sums.keys, sums.rows.reshape(len(sums.keys), *shape))
         return table
 
+    # ---- Checkpoints
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        incremental: bool = False,
+        state: bool = True,
+        metadata: Any = None,
+        overwrite: bool = False,
+    ) -> None:
+        """Write a checkpoint for `sparsetable.load`. Writers wait meanwhile, and readers go on.
+
+        Whenever a save stops, the folder opens as the old state or as the new one.
+
+        Args:
+            path: a folder, which is made if need be. Other files in it are left alone.
+            incremental: append only what changed since this table last saved to the folder or
+                loaded from it. It is a full save where a delta is impossible or no longer pays.
+            state: False leaves out what only training needs, the optimizer too.
+            metadata: any JSON, such as a stream offset. It becomes `table.metadata`, which None
+                saves as it is.
+            overwrite: replace a checkpoint that this table neither wrote nor came from.
+        """
+        tables.save(self, path, metadata, incremental=incremental, state=state, overwrite=overwrite)
+
+    def refresh(self) -> bool:
+        """Bring a loaded, unchanged table up to its folder's newest state; False if it was there.
+
+        Each call by another thread sees the old state or the new one. An error leaves the old.
+        """
+        return tables.refresh(self)
+
     # ---- Copies. A table is its settings, which are plain JSON, and the columns of its stores.
 
     def _settings(self) -> Settings:
@@ -284,12 +325,17 @@ class SparseTable:
         """Become an empty table with these settings."""
         SparseTable.__init__(self, settings["shape"], dtype=settings["dtype"], device=device)
 
+    def _take_settings(self, other: Self) -> None:
+        """Take over all but the rows and the callbacks, from a table that is then dropped."""
+        self.metadata = other.metadata
+
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its settings and state."""
         copy = object.__new__(type(self))
         with self._store.lock.frozen:
             vars(copy).update(vars(self))
             copy._configure(self._settings(), device)
+            copy.metadata, copy._history = deepcopy(self.metadata), tables.inherited(self)
             for source, target in zip(
                 self._stores().values(), copy._stores().values(), strict=True
             ):
@@ -320,12 +366,14 @@ class SparseTable:
             "device": self.device,
             "settings": settings,
             "stores": stores,
+            "metadata": self.metadata,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["version"] > SNAPSHOT_VERSION:
             raise ValueError("this table was stored by a newer sparsetable; upgrade to open it")
         self._configure(state["settings"], state["device"])
+        self.metadata = state.get("metadata")
         for part, store in self._stores().items():
             store.restore(_checked_chunk(store, state["stores"][part]))
 

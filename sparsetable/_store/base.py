@@ -176,6 +176,9 @@ class Store(ABC):
     @abstractmethod
     def __len__(self) -> int: ...
 
+    def require_writable(self) -> None:  # noqa: B027
+        """Raise if the store can only be read."""
+
     def contains(self, key: int) -> bool:
         return bool(self.has(self.device.xp.array([key], np.int64))[0])
 

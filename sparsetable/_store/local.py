@@ -3,12 +3,15 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import ClassVar, Self
 
 import numpy as np
 
 from sparsetable._store.base import COUNT_BITS, MAX_COUNT, Array, Chunk, Column, Layout, Store
+from sparsetable._store.changes import Changes
 
 USAGE = Column((), np.dtype(np.uint64))
+CHANGED = Column((), np.dtype(np.uint8))
 _SCAN_ROWS = 1 << 16  # a scan's temporaries stay in cache
 _SAMPLE_ROWS = 4096
 # A row's rank is its usage rotated right: (last step, count) for LRU, (count, last step) for LFU.
@@ -22,6 +25,12 @@ def fixed_columns(layout: Layout) -> dict[str, Column]:
 
 
 class LocalStore(Store):
+    INDEX_VERSION: ClassVar[int]  # of what `export_index` gives and `borrow` takes
+
+    changes: Changes
+    version: int  # grows with every write
+    is_borrowed: bool
+
     @abstractmethod
     def column(self, name: str) -> Array:
         """A view of one column, an entry for each row. It is good until the store next changes."""
@@ -33,6 +42,25 @@ class LocalStore(Store):
     @abstractmethod
     def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:
         """The slots whose usage, rotated right by `bits`, is at most `ceiling`; and those ranks."""
+
+    @abstractmethod
+    def _changed(self) -> Array:
+        """A view of the bytes that writes set to 0xFF. The first call starts that."""
+
+    @abstractmethod
+    def export_index(self) -> tuple[Array, dict[str, int]]:
+        """The index as rows of 64 bytes, and the numbers that go with it."""
+
+    @abstractmethod
+    def borrow(self, columns: Chunk, index: tuple[Array, dict[str, int]] | None) -> None:
+        """Make an empty store read-only, over these arrays. Without an index it finds no key."""
+
+    @abstractmethod
+    def swap(self, other: Self) -> None:
+        """Take the contents and layout of a store of the same shape and dtype, but not its lock.
+
+        `other`, which no other thread may have, gets the old rows. Every mark is forgotten.
+        """
 
     def _matrix(self, name: str) -> Array:
         return self.column(name).reshape(len(self), math.prod(self.columns[name].shape))
@@ -52,7 +80,8 @@ class LocalStore(Store):
 
     def restore(self, chunk: Chunk) -> None:
         keys, start = chunk["keys"], len(self)
-        self.write(keys, chunk["values"].reshape(len(keys), self.layout.width))
+        width = self.layout.width
+        self.write(keys, chunk["values"].reshape(len(keys), width) if width else None)
         slots = None if len(self) - start == len(keys) else self.find(keys)
         for name in chunk.keys() - {"keys", "values"}:
             target = self._matrix(name)
@@ -61,6 +90,37 @@ class LocalStore(Store):
                 target[start:] = rows
             else:
                 self.device.copy_rows(rows, slots, target, gather=False)
+
+    # ---- Changes since a mark
+
+    def mark(self, name: str, rows: int, instead_of: str | None = None) -> None:
+        """Record changes from now on, until more keys were erased than `rows`, or than are left."""
+        changed = self._changed()
+        changed &= 0xFF ^ self.changes.mark(name, self.removals, rows, instead_of)
+
+    def tracks(self, name: str | None) -> bool:
+        return self.changes.tracks(name, self.removals)
+
+    def export_changed(
+        self, mark: str, names: Sequence[str], size: int
+    ) -> tuple[int, Iterator[Chunk]]:
+        """How many rows were written since `mark`, and copies of them, up to `size` at a time."""
+        xp, changed, bit = self.device.xp, self._changed(), self.changes.bit(mark)
+        scan = 16 * _SCAN_ROWS
+        starts = range(0, len(changed), scan)
+
+        def chunks() -> Iterator[Chunk]:
+            for start in starts:
+                slots = xp.flatnonzero((changed[start : start + scan] & bit) != 0)
+                for at in range(0, len(slots), size):
+                    yield {name: self._take(name, start + slots[at : at + size]) for name in names}
+
+        count = sum(int(xp.count_nonzero(changed[at : at + scan] & bit)) for at in starts)
+        return count, chunks()
+
+    def _take(self, name: str, slots: Array) -> Array:
+        rows = self.device.copy_rows(self._matrix(name), slots, None, gather=True)
+        return rows.reshape(len(slots), *self.columns[name].shape)
 
     # ---- Choosing rows by usage
 
@@ -71,9 +131,13 @@ class LocalStore(Store):
     def halve_counts(self) -> None:
         """Halve every count, rounding up."""
         usage = self.column("usage")
+        changed = self._changed() if self.changes.names() else None
         for at in range(0, len(usage), _SCAN_ROWS):
             part = usage[at : at + _SCAN_ROWS]
-            part -= (part & MAX_COUNT) >> 1
+            loss = (part & MAX_COUNT) >> 1
+            if changed is not None:
+                changed[at : at + _SCAN_ROWS] |= (loss > 0) * np.uint8(0xFF)
+            part -= loss
 
     def lowest(self, least: int, most: int, order: str, spared: Array) -> Array:
         """The keys of the `most` lowest-ranked rows, without `spared` unless `least` needs them.
@@ -91,10 +155,7 @@ class LocalStore(Store):
             if len(slots) < least:
                 more, _ = self._lowest(least - len(slots), bits, ~eligible)
                 slots = xp.concatenate([slots, more])
-        return self._keys_at(slots)
-
-    def _keys_at(self, slots: Array) -> Array:
-        return self.device.copy_rows(self._matrix("keys"), slots, None, gather=True)[:, 0]
+        return self._take("keys", slots)
 
     def _lowest(self, count: int, bits: int, eligible: Array | None) -> tuple[Array, Array]:
         xp = self.device.xp
@@ -105,7 +166,7 @@ class LocalStore(Store):
         chosen, tied = ranks < edge, xp.flatnonzero(ranks == edge)
         room = count - int(xp.count_nonzero(chosen))
         # Scrambled, since small ids are often the popular ones. An odd factor keeps them distinct.
-        lots = self._keys_at(slots[tied]) * -0x61C8864680B583EB
+        lots = self._take("keys", slots[tied]) * -0x61C8864680B583EB
         chosen[tied] = lots <= xp.partition(lots, room - 1)[room - 1]
         positions = xp.flatnonzero(chosen)
         return slots[positions], ranks[positions]

@@ -1,5 +1,6 @@
 """Reading and writing files: checkpoints, and PaddlePaddle's SelectedRows."""
 
+from sparsetable.io.checkpoints import compact, info, load, verify
 from sparsetable.io.paddle import read_paddle, write_paddle
 
-__all__ = ["read_paddle", "write_paddle"]
+__all__ = ["compact", "info", "load", "read_paddle", "verify", "write_paddle"]

@@ -28,7 +28,8 @@ cdef class Core:
     cdef list buffers
     cdef tuple shape
     cdef cnp.dtype read_dtype
-    cdef Py_ssize_t version
+    cdef public Py_ssize_t version
+    cdef readonly bint is_borrowed
     cdef readonly Lock lock
     cdef readonly Py_ssize_t capacity, removals
     # No value, and no optimizer state, is larger in magnitude than these.
@@ -62,8 +63,7 @@ cdef class Core:
     def step(self, uint64_t step):
         self.table.step = step
 
-    @property
-    def nbytes(self):
+    def _nbytes(self):
         return self.buckets.size + sum([(<Buffer>buffer).size for buffer in self.buffers])
 
     # ---- Reading
@@ -153,7 +153,15 @@ cdef class Core:
 
     # ---- Writing: group the batch, allocate, and only then change the table
 
+    cpdef require_writable(self):
+        if self.is_borrowed:
+            raise ValueError(
+                "the table is read-only, since it was loaded with mmap=True; "
+                "table.copy() gives one that can be changed"
+            )
+
     def _group(self, cnp.ndarray keys not None, cnp.ndarray sources, cnp.ndarray counts):
+        self.require_writable()
         cdef Batch batch = group(&self.table, keys, sources, counts, widened(self.table.row).nbytes)
         batch.version = self.version
         return batch
@@ -215,7 +223,8 @@ cdef class Core:
         self._value_bound = max(self._value_bound, 1.01 * outcome.value)
         self._state_bound = max(self._state_bound, outcome.state)
 
-    def erase(self, cnp.ndarray keys not None):
+    def _erase(self, cnp.ndarray keys not None):
+        self.require_writable()
         cdef Batch batch = group(&self.table, keys, None, None, LINE)
         cdef Py_ssize_t n = batch.job.n
         cdef cnp.ndarray erased = new_rows(n, (), INT64), slots = np.zeros(2 * n, np.uint32)
@@ -227,7 +236,7 @@ cdef class Core:
         cdef PyThreadState* state = release_gil(work_for(&self.table, n))
         erase_keys(&job)
         restore_gil(state)
-        self.version += 1
+        self.version += job.erased > 0
         self.removals += job.erased
         return erased[:job.erased]
 
@@ -258,6 +267,7 @@ cdef class Core:
 
     def _resize(self, Py_ssize_t capacity, Py_ssize_t indexed):
         """Give the columns room for `capacity` rows, and the index for at least `indexed`."""
+        self.require_writable()
         if capacity > MAX_ROWS:
             raise ValueError(f"a table holds at most {MAX_ROWS:,} rows; shard it to hold more")
         try:
@@ -270,12 +280,14 @@ cdef class Core:
 
     def _fit_index(self, Py_ssize_t rows, double tolerance):
         """Rebuild the index for `rows`, if it is over `tolerance` times the size that they need."""
+        self.require_writable()
         if self.table.index.size > tolerance * size_for(rows):
             self.adopt_index(new_index(rows), 0, 0)
             with nogil:
                 place_all(&self.table.index, keys_of(&self.table), self.table.size)
 
     def _empty(self):
+        self.require_writable()
         cdef Buffer buckets = new_index(0)
         cdef int column
         self.buffers = [new_column(column, 0) for column in range(COLUMNS)]
@@ -304,20 +316,50 @@ cdef class Core:
     def _memory(self, int column):
         return self.buffers[column]
 
-    def _index(self):
-        cdef Index* index = &self.table.index
-        return self.buckets, dict(seed=index.seed, old_size=index.old_size, cursor=index.cursor)
+    def _has_column(self, int column):
+        return self.table.columns[column].stride > 0
 
-    def _borrow(self, Py_ssize_t size, dict columns, buckets, seed, old_size, cursor):
-        """Read from arrays in place of the table's own memory."""
+    def _swap(self, Core other not None):
+        cdef Table table = self.table
+        self.table, other.table = other.table, table
+        other.table.step = self.table.step
+        self.buckets, other.buckets = other.buckets, self.buckets
+        self.buffers, other.buffers = other.buffers, self.buffers
+        self.capacity, other.capacity = other.capacity, self.capacity
+        self.is_borrowed, other.is_borrowed = other.is_borrowed, self.is_borrowed
+        self._value_bound, other._value_bound = other._value_bound, self._value_bound
+        self._state_bound, other._state_bound = other._state_bound, self._state_bound
+        self.removals += 1
+        self.version += 1
+
+    # ---- Mapped files. A change to Bucket, hash_of or home needs a new INDEX_VERSION.
+
+    def _index(self, Py_ssize_t budget):
+        """The buckets and their numbers: new ones if most are spare and `budget` bytes will do."""
+        cdef Index index = self.table.index
+        cdef Buffer buckets = self.buckets
+        cdef uint64_t size = size_for(self.table.size)
+        if index.size > 2 * size and <Py_ssize_t>(size * sizeof(Bucket)) <= budget:
+            buckets = new_index(self.table.size)
+            index.buckets, index.cursor = <Bucket*>buckets.data, 0
+            index.size = index.old_size = size
+            with nogil:
+                place_all(&index, keys_of(&self.table), self.table.size)
+        return buckets, dict(seed=index.seed, old_size=index.old_size, cursor=index.cursor)
+
+    def _borrow_index(self, buckets, uint64_t seed, old_size, uint64_t cursor):
         length = buckets.nbytes // sizeof(Bucket)
         if not 0 < old_size <= length - SPARE:
             raise ValueError(f"an index of {length} buckets cannot have grown from {old_size}")
-        self.table.index.seed = seed
         self.adopt_index(borrow(buckets), old_size, cursor)
+        self.table.index.seed, self.is_borrowed = seed, True
+
+    def _borrow(self, Py_ssize_t size, dict columns):
+        """Read from arrays in place of the table's own memory."""
         for column, array in columns.items():
             self.adopt(column, borrow(array))
         self.table.size = self.capacity = size
+        self.is_borrowed = True
 
 
 cdef Buffer new_index(Py_ssize_t rows):

@@ -1,21 +1,29 @@
 """The store that keeps its rows in this process's memory."""
 
 import math
+from typing import Self
 
 import numpy as np
 
-from sparsetable._store.base import Array, Chunk, Column, Device, Gradient, Layout, Rule
+from sparsetable._store.base import COUNT_BITS, Array, Chunk, Column, Device, Gradient, Layout, Rule
+from sparsetable._store.changes import Changes
 from sparsetable._store.cpu.runtime import kernels
-from sparsetable._store.local import LocalStore, fixed_columns
+from sparsetable._store.local import CHANGED, LocalStore, fixed_columns
 from sparsetable._store.overflow import largest_finite, overflow_error, surely_fits
+
+_SPARE_INDEX_BYTES = 48 << 20  # the most that an export spends on an index without spare room
 
 
 class CpuStore(kernels.Core, LocalStore):
-    """`Core` has the reads, `erase` and the memory."""
+    """`Core` has the reads and the memory."""
+
+    INDEX_VERSION = 1
 
     def __init__(self, layout: Layout, device: Device) -> None:
         self.layout, self.device, self.columns = layout, device, fixed_columns(layout)
         self._states: dict[str, int] = {}  # each one's column number
+        self._stand_ins: Chunk = {}  # for columns that a borrowed store was not given
+        self.changes = Changes(np)
         if layout.counted:
             self._set_columns({kernels.COLUMN_NUMBERS["usage"]: (8, 0.0)})
         self._reset_bounds()
@@ -26,11 +34,25 @@ class CpuStore(kernels.Core, LocalStore):
         self._state_bound = max((self.columns[name].first for name in self._states), default=0.0)
 
     def column(self, name: str) -> Array:
-        shape, dtype, _ = self.columns[name]
-        memory = self._memory(self._states.get(name) or kernels.COLUMN_NUMBERS[name])
+        if name in self._stand_ins:
+            return self._stand_ins[name]
+        return self._view(name, self.columns[name])
+
+    def _number(self, name: str) -> int:
+        return self._states.get(name) or kernels.COLUMN_NUMBERS[name]
+
+    def _view(self, name: str, column: Column) -> Array:
+        shape, dtype, _ = column
+        memory = self._memory(self._number(name))
         count = len(self) * math.prod(shape)
         flat = np.frombuffer(memory, dtype, count) if count else np.empty(0, dtype)
         return flat.reshape(len(self), *shape)
+
+    def _changed(self) -> Array:
+        number = self._number("changed")
+        if not self._has_column(number):
+            self._set_columns({number: (1, 0.0)})
+        return self._view("changed", CHANGED)
 
     def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:
         return kernels.ranked_up_to(self.column("usage"), bits, ceiling)
@@ -45,6 +67,11 @@ class CpuStore(kernels.Core, LocalStore):
     def add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
         self._update(self._group(keys, None, counts), rows, None, None)
 
+    def erase(self, keys: Array) -> Array:
+        erased = self._erase(keys)
+        self.changes.note_erased(erased, self.removals, len(self))
+        return erased
+
     def restore(self, chunk: Chunk) -> None:
         for name in chunk.keys() & self._states.keys():
             largest = kernels.largest(chunk[name].reshape(1, chunk[name].size))
@@ -52,6 +79,7 @@ class CpuStore(kernels.Core, LocalStore):
         super().restore(chunk)
 
     def check(self, gradient: Gradient, rule: Rule) -> None:
+        self.require_writable()
         if not self._surely_fits(gradient, rule, len(gradient.keys)):
             self._try_step(self._group(gradient.keys, gradient.sources, None), gradient, rule)
 
@@ -77,17 +105,25 @@ class CpuStore(kernels.Core, LocalStore):
             raise overflow_error(gradient.keys[position])
 
     def set_states(self, states: dict[str, Column], keep: bool) -> None:
+        self.require_writable()
         numbers = dict(zip(states, kernels.STATE_NUMBERS, strict=False))
         columns = dict.fromkeys(kernels.STATE_NUMBERS, (0, 0.0))
         for name, (shape, dtype, first) in states.items():
             columns[numbers[name]] = math.prod(shape) * dtype.itemsize, first
         keep = keep and numbers == self._states
         self._set_columns(columns, keep)
+        if not keep:
+            self.changes.forget_all()
+            self.version += 1
         self._states, self.columns = numbers, {**fixed_columns(self.layout), **states}
         firsts = [column.first for column in states.values()]
         self._state_bound = max([self._state_bound if keep else 0.0, *firsts])
 
     # ---- Memory
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self._nbytes() + self.changes.nbytes
 
     def reserve(self, rows: int) -> None:
         self._resize(max(rows, self.capacity), rows)
@@ -103,3 +139,25 @@ class CpuStore(kernels.Core, LocalStore):
     def clear(self) -> None:
         self._empty()
         self._reset_bounds()
+
+    def export_index(self) -> tuple[Array, dict[str, int]]:
+        buckets, numbers = self._index(_SPARE_INDEX_BYTES)
+        return np.frombuffer(buckets, np.uint8).reshape(-1, 64), {
+            "version": self.INDEX_VERSION,
+            **numbers,
+        }
+
+    def borrow(self, columns: Chunk, index: tuple[Array, dict[str, int]] | None) -> None:
+        size = len(columns.get("keys", ()))
+        if index is not None:
+            buckets, numbers = index
+            self._borrow_index(buckets, numbers["seed"], numbers["old_size"], numbers["cursor"])
+        self._borrow(size, {self._number(name): array for name, array in columns.items()})
+        if self.layout.counted and "usage" not in columns:  # as a write now would leave it
+            usage = np.uint64(self.step << COUNT_BITS | 1)
+            self._stand_ins = {"usage": np.broadcast_to(usage, size)}
+
+    def swap(self, other: Self) -> None:
+        self._swap(other)
+        self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+        self.changes.forget_all()

@@ -1,0 +1,205 @@
+"""A save as one transaction on a folder: lock it, let the parts write, commit, and tidy up."""
+
+import fcntl
+import os
+import secrets
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from io import FileIO
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+from sparsetable._checkpoint.manifest import (
+    MANIFEST,
+    OUR_NAME,
+    CheckpointError,
+    ForeignFileError,
+    Manifest,
+    Part,
+    Save,
+    encode,
+    read_manifest,
+)
+from sparsetable._checkpoint.npy import write_all
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+LOCK = ".sparsetable.lock"
+MAX_DELTAS = 256  # every save rewrites the list of them
+
+_held: set[tuple[int, int, Path]] = set()  # (process, thread, folder)
+
+
+class CheckpointExistsError(CheckpointError, FileExistsError):
+    """A save would replace another table's checkpoint."""
+
+
+def _token() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass
+class Lineage:
+    """Tells the checkpoints that a table wrote or came from."""
+
+    writer: str = field(default_factory=_token)
+    origins: set[str] = field(default_factory=set)  # their ids
+
+    def owns(self, manifest: Manifest) -> bool:
+        return manifest.writer == self.writer or manifest.id in self.origins
+
+
+@dataclass(frozen=True)
+class Order:
+    """What each part is to write."""
+
+    folder: Path
+    id: str
+    state: bool
+    replaces: str | None  # the id that the folder has now
+    is_delta: bool
+
+    def in_full(self) -> Self:
+        return replace(self, is_delta=False)
+
+    @property
+    def prefix(self) -> str:
+        return f"st-{self.id}-"
+
+
+class Saving:
+    """Holds a folder's lock. Unless `commit` succeeds, the folder is left as it was."""
+
+    order: Order
+    previous: Manifest | None
+    _draft: Path | None = None  # the new manifest, once it is ready to be renamed
+
+    def __init__(
+        self,
+        path: PathLike,
+        lineage: Lineage,
+        *,
+        incremental: bool = False,
+        state: bool = True,
+        overwrite: bool = False,
+    ) -> None:
+        self._folder, self._lineage = Path(path).absolute(), lineage
+        self._incremental, self._state, self._overwrite = incremental, bool(state), overwrite
+
+    def __enter__(self) -> Self:
+        _make(self._folder)
+        with ExitStack() as stack:
+            stack.enter_context(_locked(self._folder))
+            self.previous = previous = self._claim()
+            is_delta = self._incremental and previous is not None and self._extends(previous)
+            self.order = Order(
+                self._folder, _token(), self._state, previous.id if previous else None, is_delta
+            )
+            self._unlock = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self._unlock, suppress(OSError):  # whatever stays, the next save removes
+            # Only the folder can say whether a rename that was interrupted took place.
+            if self._draft is None or self._draft.exists():
+                _remove(self._folder, lambda name: name.startswith(self.order.prefix))
+
+    def _claim(self) -> Manifest | None:
+        """The checkpoint that is there, if it may be replaced and can be read."""
+        previous = None
+        if os.path.lexists(self._folder / MANIFEST):
+            try:
+                previous = read_manifest(self._folder)
+            except ForeignFileError:
+                raise
+            except CheckpointError as error:
+                if self._overwrite:
+                    return None
+                raise CheckpointError(f"{error} Or replace it, with overwrite=True.") from None
+            if not (self._overwrite or self._lineage.owns(previous)):
+                raise CheckpointExistsError(
+                    f"{self._folder} holds a checkpoint that this table neither wrote nor came "
+                    "from. Resume from it with sparsetable.load, or replace it with overwrite=True."
+                )
+        _sweep(self._folder, previous)  # what a killed save left may be filling the disk
+        return previous
+
+    def _extends(self, previous: Manifest) -> bool:
+        base, *deltas = previous.saves
+        outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) > base.size
+        return previous.state == self._state and not outgrown
+
+    def commit(
+        self, order: Order, settings: dict[str, Any], metadata: Any, parts: list[Part]
+    ) -> Manifest:
+        """Make the parts that were written to `order` the folder's newest state."""
+        if not order.state and "optimizer" in settings:
+            settings = {**settings, "optimizer": None}
+        earlier = self.previous.saves if self.previous and order.is_delta else []
+        saves = [*earlier, Save(order.id, parts)]
+        manifest = Manifest(
+            self._folder, self._lineage.writer, order.state, settings, metadata, saves
+        )
+        self.publish(manifest)
+        return manifest
+
+    def publish(self, manifest: Manifest) -> None:
+        draft = self._folder / f"{self.order.prefix}manifest.tmp"
+        with FileIO(draft, "x") as file:
+            write_all(file.fileno(), encode(manifest))
+            os.fsync(file.fileno())
+        _sync(self._folder)
+        self._draft = draft
+        os.replace(draft, manifest.path)
+        _sync(self._folder)
+        _sweep(self._folder, manifest)
+
+
+def _make(folder: Path) -> None:
+    new = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in new:
+        _sync(path.parent)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _sweep(folder: Path, manifest: Manifest | None) -> None:
+    """Remove the files of ours that `manifest` does not list."""
+    needed = {file.name for file in manifest.files()} if manifest else set()
+    _remove(folder, lambda name: name not in needed)
+
+
+def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
+    for name in os.listdir(folder):
+        if chosen(name) and OUR_NAME.fullmatch(name):
+            with suppress(OSError):  # the next save tries again
+                os.unlink(folder / name)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Wait for other savers. The lock is on a file, as network file systems need."""
+    path, holder = folder / LOCK, (os.getpid(), threading.get_ident(), folder.resolve())
+    if holder in _held:  # in a signal handler, which would wait for ever
+        raise CheckpointError(f"this thread is in the middle of a save to {folder}")
+    with ExitStack() as stack:
+        stack.callback(_held.discard, holder)
+        _held.add(holder)
+        while True:
+            file = stack.enter_context(FileIO(path, "a"))
+            fcntl.flock(file, fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child keeps the file open
+            with suppress(FileNotFoundError):  # the saver before removed it
+                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+                    break
+        stack.callback(path.unlink, missing_ok=True)
+        yield

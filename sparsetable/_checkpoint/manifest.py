@@ -1,0 +1,198 @@
+"""manifest.json: which files make up a checkpoint, and what table they hold."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from sparsetable._checks import instance_of, whole_number
+
+FORMAT, VERSION = "sparsetable", 1
+MANIFEST = "manifest.json"
+# No file with any other name is ever read as data, or removed.
+OUR_NAME = re.compile(r"st-[0-9a-f]{16}-(\d+-\w+-\w+\.npy|manifest\.tmp)", re.ASCII)
+
+
+class CheckpointError(RuntimeError):
+    """A checkpoint is damaged, missing, foreign or too new, or cannot be used as was asked."""
+
+    __module__ = "sparsetable"
+
+
+class ForeignFileError(CheckpointError):
+    """Another program's file has the manifest's name."""
+
+
+def damaged(path: Path, fault: object) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged: {fault}. Restore the checkpoint from a copy.")
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    rows: int
+    size: int
+    xxh3: str
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one part wrote of one store. No file is written for nothing."""
+
+    total: int  # the rows that the store had, written or not
+    columns: dict[str, File]
+    erased: File | None = None
+    index: File | None = None
+    index_settings: dict[str, int] | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.columns["keys"].rows if self.columns else 0
+
+
+@dataclass(frozen=True)
+class Part:
+    stores: dict[str, Piece]
+    notes: Any = None  # JSON, for whoever wrote it
+
+
+@dataclass(frozen=True)
+class Save:
+    id: str  # names the table's state after it, and so survives compaction
+    parts: list[Part]
+
+    def pieces(self) -> Iterator[tuple[str, Piece]]:
+        for part in self.parts:
+            yield from part.stores.items()
+
+    def files(self, index: bool = True) -> Iterator[File]:
+        for _, piece in self.pieces():
+            files = *piece.columns.values(), piece.erased, piece.index if index else None
+            yield from filter(None, files)
+
+    @property
+    def size(self) -> int:
+        """The bytes that a load reads."""
+        return sum(file.size for file in self.files(index=False))
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path = field(repr=False)
+    writer: str
+    state: bool
+    settings: dict[str, Any]
+    metadata: Any
+    saves: list[Save]  # a full one, then the deltas
+
+    @property
+    def id(self) -> str:
+        return self.saves[-1].id
+
+    @property
+    def path(self) -> Path:
+        return self.folder / MANIFEST
+
+    def files(self) -> list[File]:
+        return [file for save in self.saves for file in save.files()]
+
+
+def as_metadata(value: Any) -> Any:
+    """`value` as it will be loaded."""
+    try:
+        return json.loads(json.dumps(value, allow_nan=False, default=_plain_number))
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"metadata must be JSON (dicts, lists, text, finite numbers, bools, None): {error}"
+        ) from None
+
+
+def _plain_number(value: Any) -> Any:
+    if isinstance(value, np.integer | np.floating | np.bool_):
+        return value.item()
+    raise TypeError(f"got {type(value).__name__}")
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
+
+
+def encode(manifest: Manifest) -> bytes:
+    document = {"format": FORMAT, "version": VERSION, **vars(manifest)}
+    del document["folder"]
+    document = json.loads(json.dumps(document, default=vars))
+    return json.dumps({**document, "xxh3": _checksum(document)}).encode()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise CheckpointError(
+            f"{path} is missing, so there is no checkpoint there. Name a folder that `save` wrote."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not JSON ({error})") from None
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ForeignFileError(f"{path} is not sparsetable's manifest. Name another folder.")
+    try:
+        if whole_number("version", document["version"], 1) > VERSION:
+            raise CheckpointError(
+                f"{path} is of format version {document['version']}, newer than the {VERSION} "
+                "that this release reads. Upgrade sparsetable."
+            )
+        if document.pop("xxh3") != _checksum(document):
+            raise ValueError("its checksum does not match")
+        return _parse(folder, document)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(path, explained(error)) from None
+
+
+def explained(error: Exception) -> str:
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+
+
+def _parse(folder: Path, document: dict[str, Any]) -> Manifest:
+    manifest = Manifest(
+        folder,
+        instance_of("writer", document["writer"], str),
+        instance_of("state", document["state"], bool),
+        instance_of("settings", document["settings"], dict),
+        document["metadata"],
+        [
+            Save(instance_of("id", save["id"], str), [_part(part) for part in save["parts"]])
+            for save in document["saves"]
+        ],
+    )
+    if not manifest.saves or not all(save.parts for save in manifest.saves):
+        raise ValueError("it lists no save, or one without parts")
+    names = [file.name for file in manifest.files()]
+    if len(set(names)) < len(names):
+        raise ValueError("it lists a file twice")
+    return manifest
+
+
+def _part(part: dict[str, Any]) -> Part:
+    return Part({name: _piece(piece) for name, piece in part["stores"].items()}, part["notes"])
+
+
+def _piece(piece: dict[str, Any]) -> Piece:
+    columns = {name: _file(file) for name, file in piece["columns"].items()}
+    if any(file.rows != columns["keys"].rows for file in columns.values()):
+        raise ValueError("it lists columns of different lengths")
+    erased, index = (None if piece[k] is None else _file(piece[k]) for k in ("erased", "index"))
+    settings = instance_of("index_settings", piece["index_settings"], dict) if index else None
+    return Piece(whole_number("total", piece["total"]), columns, erased, index, settings)
+
+
+def _file(file: dict[str, Any]) -> File:
+    if not OUR_NAME.fullmatch(file["name"]):
+        raise ValueError(f"{file['name']!r} is not the name of a checkpoint's file")
+    rows, size = whole_number("rows", file["rows"], 1), whole_number("size", file["size"])
+    return File(file["name"], rows, size, file["xxh3"])

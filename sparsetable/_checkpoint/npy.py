@@ -1,0 +1,123 @@
+"""One column as a .npy file, written and read in chunks under a checksum."""
+
+import math
+import mmap
+import os
+import struct
+from contextlib import AbstractContextManager
+from io import FileIO
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from sparsetable._checkpoint.manifest import CheckpointError, File, damaged
+from sparsetable._store.base import Column
+
+_BLOCK = 512 << 10  # hashed and copied while it is in cache
+_FLUSH = 8 << 20
+
+
+def row_bytes(column: Column) -> int:
+    return math.prod(column.shape) * column.dtype.itemsize
+
+
+def _header(column: Column, rows: int) -> bytes:
+    """Spelled out, since a file is checked against these bytes whatever NumPy is installed."""
+    descr = "<u2" if column.dtype.name == "bfloat16" else column.dtype.str
+    text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {(rows, *column.shape)}, }}"
+    text += " " * (-(len(text) + 11) % 64) + "\n"
+    return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
+
+
+def _bytes_of(array: NDArray[Any]) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+class Writer(AbstractContextManager["Writer"]):
+    def __init__(self, path: Path, column: Column, rows: int) -> None:
+        self._name, self._rows, self._header = path.name, rows, _header(column, rows)
+        self._hash, self._size, self._flushed = xxhash.xxh3_64(), 0, 0
+        self._file = FileIO(path, "x")
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def write(self, rows: NDArray[Any]) -> None:
+        if not self._size:
+            self._append(memoryview(self._header))
+        self._append(_bytes_of(np.ascontiguousarray(rows)))
+
+    def _append(self, data: memoryview) -> None:
+        for at in range(0, len(data), _BLOCK):
+            block = data[at : at + _BLOCK]
+            self._hash.update(block)
+            write_all(self._file.fileno(), block)
+            self._size += len(block)
+            if self._size - self._flushed >= _FLUSH and hasattr(os, "posix_fadvise"):
+                # This starts the disk now, so that little is left for fsync to wait for.
+                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
+                self._flushed = self._size
+
+    def finish(self) -> File:
+        os.fsync(self._file.fileno())
+        return File(self._name, self._rows, self._size, self._hash.hexdigest())
+
+
+class Reader(AbstractContextManager["Reader"]):
+    """An open file, whose size and header are those of `column`."""
+
+    def __init__(self, folder: Path, entry: File, column: Column) -> None:
+        self._path, self._entry, self._column = folder / entry.name, entry, column
+        self._header = header = _header(column, entry.rows)
+        self._hash, self._left = xxhash.xxh3_64(header), entry.rows
+        try:
+            self._file = FileIO(self._path)
+        except (FileNotFoundError, IsADirectoryError):
+            raise CheckpointError(
+                f"{self._path} is missing. Restore the checkpoint from a copy."
+            ) from None
+        size = os.fstat(self._file.fileno()).st_size
+        expected = len(header) + entry.rows * row_bytes(column)
+        if size != expected or self._file.read(len(header)) != header:
+            self._file.close()
+            raise damaged(
+                self._path,
+                f"it has {size:,} bytes, not {expected:,}"
+                if size != expected
+                else f"its header is not that of {entry.rows:,} rows of {column.dtype}",
+            )
+
+    def __exit__(self, *error: object) -> None:
+        self._file.close()
+
+    def read(self, rows: int) -> NDArray[Any]:
+        """Up to `rows` more rows. Reading the last ones checks the checksum."""
+        out = np.empty((min(rows, self._left), *self._column.shape), self._column.dtype)
+        self.read_into(out)
+        return out
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        data = _bytes_of(out)
+        while data:
+            count = self._file.readinto(data[:_BLOCK])
+            if not count:
+                raise damaged(self._path, "it was cut while it was being read")
+            self._hash.update(data[:count])
+            data = data[count:]
+        self._left -= len(out)
+        if not self._left and self._hash.hexdigest() != self._entry.xxh3:
+            raise damaged(self._path, "its checksum does not match")
+
+    def map(self) -> NDArray[Any]:
+        """All the rows, read-only and unchecked. They outlive this reader, and the file's name."""
+        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        rows = np.frombuffer(memory, self._column.dtype, offset=len(self._header))
+        return rows.reshape(self._entry.rows, *self._column.shape)

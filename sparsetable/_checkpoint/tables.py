@@ -1,0 +1,171 @@
+"""Saving, loading and refreshing a table that is whole in this process."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
+
+from sparsetable._checkpoint.folder import Lineage, PathLike, Saving
+from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save, as_metadata
+from sparsetable._checkpoint.parts import Table, can_follow, settle, stores_of, track, write_part
+from sparsetable._checkpoint.reading import (
+    Edit,
+    Files,
+    configured,
+    map_into,
+    read_into,
+    reading,
+    with_newest,
+)
+
+# Readers size their results by these before they take the table's lock.
+_FIXED_SETTINGS = ("kind", "shape", "dtype")
+
+
+@dataclass(frozen=True)
+class Source:
+    """The folder that a table was loaded from, as of when the two were last equal."""
+
+    folder: Path
+    id: str
+    missing: str | None  # the checkpoint's; a reader may choose its own
+    fingerprint: object
+
+
+@dataclass
+class History:
+    lineage: Lineage = field(default_factory=Lineage)
+    source: Source | None = None
+
+
+class WholeTable(Table, Protocol):
+    _history: History
+
+    def _take_settings(self, other: Self) -> None: ...
+
+
+_Table = TypeVar("_Table", bound=WholeTable)
+
+
+def inherited(table: WholeTable) -> History:
+    """For a copy, which came from the same checkpoints but has recorded no change since them."""
+    saved = stores_of(table)["rows"].changes.names()
+    return History(Lineage(origins={*table._history.lineage.origins, *saved}))
+
+
+def _fingerprint(table: Table) -> object:
+    versions = [store.version for store in stores_of(table).values()]
+    return versions, {**table._settings(), "missing": None}
+
+
+def _source(manifest: Manifest, fingerprint: object) -> Source:
+    return Source(manifest.folder, manifest.id, manifest.settings.get("missing"), fingerprint)
+
+
+def _came_from(table: WholeTable, manifest: Manifest) -> None:
+    table._history.lineage.origins = {manifest.id}
+    table._history.source = _source(manifest, _fingerprint(table))
+
+
+def save(table: WholeTable, path: PathLike, metadata: Any, **options: bool) -> None:
+    history = table._history
+    metadata = as_metadata(table.metadata if metadata is None else metadata)
+    with Saving(path, history.lineage, **options) as saving:
+        with table._store.lock.frozen:
+            order = saving.order if can_follow(table, saving.order) else saving.order.in_full()
+            settings, fingerprint = table._settings(), _fingerprint(table)
+            part = write_part(table, order, index=True)
+        manifest = saving.commit(order, settings, metadata, [part])
+        settle(table, order)
+        table.metadata = metadata
+        if history.source and history.source.folder.resolve() == order.folder.resolve():
+            history.source = replace(_source(manifest, fingerprint), folder=history.source.folder)
+
+
+def load(kind: type[_Table], manifest: Manifest, device: Any, mmap: bool) -> _Table:
+    table = configured(kind, manifest, device)
+    (map_into if mmap else read_into)(table, manifest)
+    _came_from(table, manifest)
+    return table
+
+
+def compact(path: PathLike, read: Callable[[Manifest], Table]) -> None:
+    with_newest(path, lambda manifest: None)  # so that no folder is made where there is none
+    with Saving(path, Lineage(), overwrite=True) as saving:
+        manifest = with_newest(path, lambda manifest: manifest)
+        part = write_part(read(manifest), replace(saving.order, state=manifest.state), index=True)
+        # Under the same id and writer, so that trainers and replicas carry on.
+        saving.publish(replace(manifest, saves=[Save(manifest.id, [part])]))
+
+
+def refresh(table: WholeTable) -> bool:
+    with table._store.lock.frozen:
+        source = table._history.source
+        if source is None:
+            raise CheckpointError("only a table from sparsetable.load has a folder to refresh from")
+        if source.fingerprint != _fingerprint(table):
+            raise CheckpointError(
+                f"the table was changed since it was loaded from {source.folder}, and a refresh "
+                "would lose that. Load the folder again to start from its state."
+            )
+        return with_newest(source.folder, lambda manifest: _catch_up(table, source, manifest))
+
+
+def _catch_up(table: WholeTable, source: Source, manifest: Manifest) -> bool:
+    if manifest.id == source.id:
+        return False
+    settings, store = table._settings(), stores_of(table)["rows"]
+    for name in _FIXED_SETTINGS:
+        if manifest.settings.get(name) != settings[name]:
+            raise CheckpointError(
+                f"{manifest.path} now holds a table whose {name} is {manifest.settings.get(name)}, "
+                f"not {settings[name]}. Open it with sparsetable.load."
+            )
+    wanted = manifest
+    if settings.get("missing") != source.missing:
+        wanted = replace(manifest, settings={**manifest.settings, "missing": settings["missing"]})
+    fresh = configured(type(table), wanted, store.device.name)
+    ids = [save.id for save in manifest.saves]
+    alike = (fresh._store.layout, fresh._store.columns) == (store.layout, store.columns)
+    if source.id in ids and alike and not store.is_borrowed:
+        _apply_deltas(table, fresh, manifest, manifest.saves[ids.index(source.id) + 1 :])
+    else:
+        (map_into if store.is_borrowed else read_into)(fresh, manifest)
+        pairs = list(zip(stores_of(table).values(), stores_of(fresh).values(), strict=True))
+        with store.lock.writing:
+            for ours, theirs in pairs:
+                ours.swap(theirs)
+            table._take_settings(fresh)
+    for each in stores_of(table).values():
+        each.changes.forget(source.id)
+    if not store.is_borrowed:
+        track(table, manifest.id, manifest.state)
+    _came_from(table, manifest)
+    return True
+
+
+def _apply_deltas(table: _Table, fresh: _Table, manifest: Manifest, saves: list[Save]) -> None:
+    """Readers wait only while the rows go in: all is read and checked before."""
+    with Files(table, manifest, saves) as files, reading("reading", manifest, saves) as advance:
+        edits = list(files.edits(advance))
+    undo = [step for edit in edits for step in _undoing(edit)]
+    with table._store.lock.writing:
+        try:
+            for edit in edits:
+                edit.apply()
+        except BaseException:  # out of memory, or interrupted
+            for edit in undo:
+                edit.apply()
+            assert table._history.source is not None
+            table._history.source = replace(table._history.source, fingerprint=_fingerprint(table))
+            raise
+        table._take_settings(fresh)
+
+
+def _undoing(edit: Edit) -> tuple[Edit, Edit]:
+    """What gives the keys of `edit` the rows that they have now."""
+    store, chunk = edit
+    keys = chunk["erased" if "erased" in chunk else "keys"]
+    found = store.has(keys)
+    rows = store.gather(keys[found], list(store.columns))
+    return Edit(store, {"erased": keys[~found]}), Edit(store, rows)
