@@ -9,16 +9,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from sparsetable._store.base import Gradient
+from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
-from sparsetable.torch._bridge import after_backward, is_inside_ddp, owns_memory, to_tensor
+from sparsetable.torch._bridge import after_backward, is_inside_ddp, to_private_array, to_tensor
 from sparsetable.torch._pending import Pending
+
+_AUTOGRADS_GRAD: Any = Tensor.grad
 
 
 class Anchor(nn.Parameter):
@@ -28,7 +29,7 @@ class Anchor(nn.Parameter):
     is_unstepped = True  # no SparseOptimizer has claimed it, or stepped since another optimizer
     peers: Sequence[Anchor] = ()  # the anchors of all modules on this table, if there are several
     is_replicated = False  # it has been trained inside DistributedDataParallel
-    _accumulations = 0
+    _one: Tensor  # its gradient as autograd and DistributedDataParallel see it
 
     @classmethod
     def of(
@@ -37,10 +38,8 @@ class Anchor(nn.Parameter):
         if data is None:
             store = table._store
             data = to_tensor(store.device.xp.zeros(1, store.layout.read_dtype)).clone()
-        anchor = cls(data)
-        anchor.table = table
-        anchor.register_post_accumulate_grad_hook(_count)  # type: ignore[no-untyped-call]
-        anchor.requires_grad = requires_grad
+        anchor = cls(data, requires_grad)
+        anchor.table, anchor._one = table, torch.ones_like(data)
         return anchor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Anchor:
@@ -77,8 +76,8 @@ class Anchor(nn.Parameter):
 
     def convert(self, data: Tensor) -> None:
         """Take another dtype or device."""
-        Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
-        self.data = data
+        _AUTOGRADS_GRAD.__set__(self, None)
+        self.data, self._one = data, torch.ones_like(data)
 
     def is_learning(self) -> bool:
         """Whether the forward pass that is under way must prepare for a backward one."""
@@ -87,36 +86,35 @@ class Anchor(nn.Parameter):
             self.is_replicated = True
         return is_learning
 
-    def receive(self, term: Gradient, source: Tensor) -> Tensor:
-        """Take `term`, made from `source`, in a backward pass. Returns what to give autograd."""
-        term, source = self.table._without_padding(term), source.detach()
-        accumulations, device = self._accumulations, self.table._store.device
+    def receive(self, grad: Tensor, to_term: Callable[[Array], Gradient]) -> Tensor:
+        """Take a result's gradient, in a backward pass. Returns what to give autograd for this."""
+        grad, before = grad.detach(), self._accumulations()
 
         def keep() -> None:
-            if self._accumulations == accumulations:
-                return  # torch.autograd.grad, which must leave gradients alone
-            # The caller's buffer, or memory that a dense gradient shares, may change before step.
-            is_shared = not owns_memory(source) and device.xp.may_share_memory(
-                term.rows, device.asarray(source)
-            )
-            self.holder().accumulate(replace(term, rows=term.rows.copy()) if is_shared else term)
+            if self._accumulations() != before:  # else torch.autograd.grad, which keeps none
+                term = to_term(to_private_array(grad, self.table._store.device))
+                self.holder().accumulate(self.table._without_padding(term))
 
         after_backward(keep)
-        return torch.ones_like(self.data)
+        return self._one
+
+    def _accumulations(self) -> tuple[int, int] | None:
+        """Something that changes whenever autograd adds to the gradient that it sees."""
+        seen = _AUTOGRADS_GRAD.__get__(self)
+        return None if seen is None else (id(seen), seen._version)
 
     def holder(self) -> Anchor:
         """Modules on one table keep one gradient, so that its norm is that of their sum."""
-        return next((peer for peer in self.peers if peer.requires_grad), self)
+        for peer in self.peers:
+            if peer.requires_grad:
+                return peer
+        return self
 
     def accumulate(self, term: Gradient) -> None:
         if self.pending is None:
             self.pending = Pending(self.table._store.device)
         self.pending.add(term)
         self.is_hidden = False
-
-
-def _count(anchor: Anchor) -> None:
-    anchor._accumulations += 1
 
 
 class RowGradient(Tensor):

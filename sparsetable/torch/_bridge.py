@@ -9,14 +9,18 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.dlpack import from_dlpack
 
 from sparsetable._arrays import BFLOAT16
-from sparsetable._store.base import Array
+from sparsetable._store.base import Array, Device
+
+_SMALL_BYTES = 64 << 10  # quicker to copy than to find out whether it must be
 
 
 def to_tensor(array: Array) -> Tensor:
     """A tensor over the same memory, on the same device."""
-    if array.dtype == BFLOAT16:  # which torch and NumPy cannot exchange by name
-        return to_tensor(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else from_dlpack(array)
+    if not isinstance(array, np.ndarray):
+        return from_dlpack(array)
+    if array.dtype == BFLOAT16:  # unknown to from_numpy
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def after_backward(action: Callable[[], None]) -> None:
@@ -29,7 +33,21 @@ def is_inside_ddp() -> bool:
     return DistributedDataParallel._active_ddp_module is not None
 
 
-def owns_memory(tensor: Tensor) -> bool:
-    """Whether no other tensor or array can write to this one's memory."""
-    storage = tensor.untyped_storage()  # which is the second owner
-    return bool(storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2)
+def to_private_array(tensor: Tensor, device: Device) -> Array:
+    """A detached `tensor` as an array that nobody else can change, copied if it must be.
+
+    A gradient may be the caller's buffer, or share memory with a dense parameter's gradient.
+    """
+    if tensor.nbytes <= _SMALL_BYTES:
+        return (tensor.numpy() if tensor.is_cpu else device.asarray(tensor)).copy()
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    if tensor[once].shape != tensor.shape:  # broadcast, as the gradient of a sum is
+        return device.xp.broadcast_to(device.asarray(tensor[once].clone()), tensor.shape)
+    tensor = tensor.contiguous()
+    storage = tensor.untyped_storage()  # the second owner; not resizable if NumPy is one
+    is_private = storage.resizable() and torch._C._storage_Use_Count(storage._cdata) <= 2
+    array = device.asarray(tensor)
+    if is_private:
+        return array
+    rows = array.reshape(-1, array.shape[-1])  # the device's copy is parallel, and reuses memory
+    return device.copy_rows(rows, device.xp.arange(len(rows)), None, True).reshape(array.shape)

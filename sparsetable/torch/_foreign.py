@@ -4,8 +4,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch._C._autograd import _profiler_enabled
 from torch.optim.optimizer import (
     Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
     register_optimizer_step_post_hook,
     register_optimizer_step_pre_hook,
 )
@@ -16,6 +19,16 @@ from sparsetable.torch._anchor import Anchor
 def install_hooks() -> None:
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(lambda optimizer, *_: _hide(_anchors(optimizer), False))
+
+
+def is_observed(optimizer: Optimizer) -> bool:
+    """Whether a profiler, or any hook but those two, wants to see this optimizer's step."""
+    return bool(
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks) > 2
+        or _profiler_enabled()
+    )
 
 
 def _anchors(optimizer: Optimizer) -> list[Anchor]:

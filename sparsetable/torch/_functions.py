@@ -1,5 +1,6 @@
 """Lookup and pooling for autograd. Their backward hands the rows' gradient to the anchor."""
 
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -20,8 +21,12 @@ class Lookup(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        rows = ctx.anchor.table._gradient_rows(grad, ctx.keys.shape)
-        return ctx.anchor.receive(Gradient(ctx.keys.reshape(-1), rows), grad), None
+        table, keys = ctx.anchor.table, ctx.keys
+
+        def to_term(rows: Array) -> Gradient:
+            return Gradient(keys.reshape(-1), table._gradient_rows(rows, keys.shape))
+
+        return ctx.anchor.receive(grad, to_term), None
 
 
 def pool(table: EmbeddingTable, bags: Bags) -> Tensor:
@@ -48,8 +53,8 @@ class Pool(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         anchor_grad = weights_grad = None
         if ctx.needs_input_grad[0]:
-            term = ctx.anchor.table._pooled_gradient(ctx.bags, grad, ctx.winners)
-            anchor_grad = ctx.anchor.receive(term, grad)
+            to_term = partial(ctx.anchor.table._pooled_gradient, ctx.bags, winners=ctx.winners)
+            anchor_grad = ctx.anchor.receive(grad, to_term)
         if ctx.needs_input_grad[1]:
             slopes, numbers = ctx.saved_tensors
             spread = grad.reshape(len(ctx.bags.offsets) - 1, slopes.shape[1])[numbers]
@@ -70,3 +75,8 @@ def _slopes(table: EmbeddingTable, bags: Bags, pooled: Tensor) -> tuple[Tensor, 
         slopes -= pooled.reshape(len(bags.offsets) - 1, width)[to_tensor(numbers)]
         slopes /= to_tensor(store.device.xp.where(idle, float("inf"), totals))[:, None]
     return slopes, to_tensor(numbers)
+
+
+# Function.apply, without its Python wrapper, which is for torch.func and slows a small batch.
+learning_lookup: Any = super(Function, Lookup).apply
+learning_pool: Any = super(Function, Pool).apply

@@ -24,8 +24,10 @@ class TableGroup:
             anchor.peers = self.anchors if len(self.anchors) > 1 else ()
 
     @property
-    def is_trained(self) -> bool:
-        return any(anchor.requires_grad for anchor in self.anchors)
+    def is_awaited(self) -> bool:
+        """Whether other trainers' steps wait for this one's, even if it has no gradient."""
+        has_trainers = getattr(self.table, "trainers", None) is not None
+        return has_trainers and any(anchor.requires_grad for anchor in self.anchors)
 
     def _fields(self) -> dict[str, Any]:
         optimizer = self.table.optimizer
@@ -34,6 +36,8 @@ class TableGroup:
     def agree(self) -> None:
         """Give each side what the other has changed. Where both have, `settings` wins."""
         fields = self._fields()
+        if fields == self._agreed and fields.items() <= self.settings.items():
+            return
         edits = {
             name: self.settings[name]
             for name, agreed in self._agreed.items()
@@ -57,10 +61,10 @@ class TableGroup:
 
     def pending(self) -> Pending | None:
         """The gradient from all of the table's modules, which the first trainable one now holds."""
-        if any(anchor.table is not self.table for anchor in self.anchors):
-            raise RuntimeError(f"{self.name} was given another table; make a new SparseOptimizer")
         holder = self.holder()
         for anchor in self.anchors:
+            if anchor.table is not self.table:
+                raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
             if anchor is not holder and anchor.pending is not None:
                 terms, anchor.pending = anchor.pending.terms, None
                 for term in terms:

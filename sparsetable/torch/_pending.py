@@ -1,7 +1,5 @@
 """A table's gradient between backward and step."""
 
-from dataclasses import replace
-
 from sparsetable._store.base import Array, Device, Gradient
 
 
@@ -32,8 +30,9 @@ class Pending:
         return self.terms[0]
 
     def for_step(self) -> Gradient:
-        # Rows may have been changed in place since a refused step measured them.
-        return replace(self.terms[0] if len(self.terms) == 1 else self.merged(), largest=None)
+        gradient = self.terms[0] if len(self.terms) == 1 else self.merged()
+        gradient.largest = None  # its rows may have been changed since a refused step measured them
+        return gradient
 
     def _joined(self) -> Gradient:
         if len(self.terms) == 1:

@@ -35,6 +35,17 @@ class Replicas:
         for group in groups:
             if group.is_local:
                 self._broadcast(group)
+            else:
+                self._check_common(group)
+
+    def _check_common(self, group: TableGroup) -> None:
+        names = [None] * self.size
+        dist.all_gather_object(names, group.table.name, self.ranks)  # type: ignore[attr-defined]
+        if len(set(names)) > 1:
+            raise ValueError(
+                f"in {group.name} the ranks have different ShardedTables, {names}; make it on one "
+                "rank, and connect to it on the others"
+            )
 
     def _broadcast(self, group: TableGroup) -> None:
         entries = _state.to_entries(group.table) if self.rank == 0 else {}

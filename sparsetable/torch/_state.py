@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from sparsetable._store.cpu.device import CPU
+from sparsetable._store.local import LocalStore
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._bridge import to_tensor
 
@@ -73,5 +74,7 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
 
 def become(table: EmbeddingTable, other: EmbeddingTable) -> None:
     """Move all of `other` into `table`, so that whoever holds that object sees it."""
+    if not isinstance(table._store, LocalStore):
+        return table._become(other)  # type: ignore[attr-defined, no-any-return]
     with table._store.lock.writing:
         table.__dict__ = other.__dict__

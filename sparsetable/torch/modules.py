@@ -18,7 +18,7 @@ from sparsetable.keys import as_keys
 from sparsetable.torch import _state
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._bridge import to_tensor
-from sparsetable.torch._functions import Lookup, Pool, pool
+from sparsetable.torch._functions import learning_lookup, learning_pool, pool
 
 # What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
 _IGNORED = ("sparse", "norm_type")
@@ -147,9 +147,9 @@ class Embedding(TableModule):
         if _is_jagged(input):
             rows = Embedding.forward(self, input.values())
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
-        anchor, keys = self.anchor, as_keys(input)
+        anchor, keys = self.anchor, _keys_of(input)
         if anchor.is_learning():
-            return _as_dtype_of(anchor, Lookup.apply(anchor, keys))  # type: ignore[no-untyped-call]
+            return _as_dtype_of(anchor, learning_lookup(anchor, keys))
         return _as_dtype_of(anchor, to_tensor(anchor.table.lookup(keys)))
 
 
@@ -181,13 +181,12 @@ class EmbeddingBag(TableModule):
             keys, offsets = as_keys(input.values()), input.offsets()
             weights = weights.values() if _is_jagged(weights) else weights
         else:
-            keys = as_keys(input)
+            keys = _keys_of(input)
             offsets = self._closed(offsets, keys)
         bags = as_bags(anchor.table._store, keys, offsets, self.mode, weights)
         learned = weights if isinstance(weights, Tensor) and weights.requires_grad else None
         if anchor.is_learning() or (learned is not None and torch.is_grad_enabled()):
-            pooled = Pool.apply(anchor, learned, bags)  # type: ignore[no-untyped-call]
-            return _as_dtype_of(anchor, pooled)
+            return _as_dtype_of(anchor, learning_pool(anchor, learned, bags))
         return _as_dtype_of(anchor, pool(anchor.table, bags))
 
     def _closed(self, offsets: Any, keys: Array) -> Array | None:
@@ -221,9 +220,14 @@ def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable
     return EmbeddingTable(*dim, **{name: v for name, v in settings.items() if name not in _IGNORED})
 
 
+def _keys_of(input: Any) -> Array:
+    is_plain = type(input) is Tensor and input.dtype is torch.int64 and input.is_cpu
+    return as_keys(input.numpy() if is_plain else input)
+
+
 def _is_jagged(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout == torch.jagged
 
 
 def _as_dtype_of(anchor: Anchor, rows: Tensor) -> Tensor:
-    return rows if rows.dtype == anchor.dtype else rows.to(anchor.dtype)
+    return rows if rows.dtype is anchor.dtype else rows.to(anchor.dtype)

@@ -12,7 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from sparsetable._checks import instance_of
 from sparsetable._store.base import Gradient
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._foreign import install_hooks
+from sparsetable.torch._foreign import install_hooks, is_observed
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._replicas import Replicas
 
@@ -80,6 +80,12 @@ class SparseOptimizer(Optimizer):
 
         If a table refuses its gradient, with FloatingPointError, nothing has moved.
         """
+        # Torch's wrapper, for hooks and the profiler, costs as much as a small batch's update.
+        return _observed_step(self, closure) if is_observed(self) else self._step(closure)
+
+    step.hooked = True  # which tells torch not to wrap it
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -110,7 +116,7 @@ class SparseOptimizer(Optimizer):
     def _gradients(self) -> list[tuple[TableGroup, Gradient]]:
         steps = []
         for group in self._groups:
-            if self._replicas is None and any(anchor.is_replicated for anchor in group.anchors):
+            if self._replicas is None and group.holder().is_replicated:
                 raise RuntimeError(
                     f"{group.name} runs under DistributedDataParallel, and its replicas would "
                     "drift apart; give SparseOptimizer the wrapped model, not the one inside it"
@@ -119,7 +125,7 @@ class SparseOptimizer(Optimizer):
             group.agree()
             if (pending := group.pending()) is not None:
                 steps.append((group, pending.for_step()))
-            elif not group.is_local and group.is_trained:  # other trainers may wait for this one
+            elif group.is_awaited:
                 steps.append((group, group.no_gradient()))
         return steps
 
@@ -151,6 +157,9 @@ class SparseOptimizer(Optimizer):
         super().__setstate__(state)
         for group in self._groups:
             group.claim()
+
+
+_observed_step = Optimizer.profile_hook_step(SparseOptimizer._step)
 
 
 def _table_groups(model: nn.Module) -> list[TableGroup]:

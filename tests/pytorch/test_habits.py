@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
 import sparsetable as st
@@ -211,6 +212,24 @@ def test_the_rate_may_be_set_on_the_table_or_in_its_group():
     table.optimizer = st.optim.Adam(0.125)
     fit(model, optimizer, 1)
     assert (table.optimizer, group["betas"]) == (st.optim.Adam(0.125), (0.9, 0.999))
+
+
+def test_step_hooks_and_the_profiler_see_the_step():
+    model, optimizer = with_optimizer(new_net())
+    seen = []
+
+    def hook(stepped, args, kwargs):
+        if stepped is optimizer:
+            seen.append(model.layer.table.step)
+
+    with optimizer.register_step_pre_hook(hook):
+        fit(model, optimizer, 1)
+    with register_optimizer_step_post_hook(hook):
+        fit(model, optimizer, 1)
+    with torch.autograd.profiler.profile() as profile:
+        fit(model, optimizer, 1)
+    assert seen == [0, 2]
+    assert "Optimizer.step#SparseOptimizer.step" in [each.key for each in profile.key_averages()]
 
 
 def test_a_closure_is_run_once_and_its_loss_returned():

@@ -84,29 +84,34 @@ def test_embedding_keeps_a_jagged_input_jagged():
     assert torch.equal(rows.unbind()[2], layer(keys[1:4]))
 
 
+@pytest.mark.parametrize("size", [20, 5000])
+@pytest.mark.parametrize("form", ["tensor", "NumPy", "broadcast", "strided"])
 @pytest.mark.parametrize("mode", [None, *MODES])
-def test_buffers_may_be_refilled_before_backward_and_step(mode):
+def test_buffers_may_be_refilled_before_backward_and_step(mode, form, size):
     def stepped(refill):
         torch.manual_seed(0)
         layer = (new_net() if mode is None else new_net(kind=EmbeddingBag, mode=mode)).layer
-        inputs = [KEYS[draw(0, (20,))], OFFSETS.clone(), torch.linspace(1, 2, 20)]
+        inputs = [KEYS[draw(0, (size,))], torch.arange(size), torch.linspace(1, 2, size)]
         output = layer(*inputs[: {None: 1, "max": 2}.get(mode, 3)])
-        grad = torch.randn_like(output)
+        grads = torch.randn(2 * size, WIDTH)
+        grads = grads.numpy() if form == "NumPy" else grads
+        part = {"broadcast": slice(1), "strided": slice(None, None, 2)}.get(form, slice(size))
         for buffer in inputs * refill:
             buffer.zero_()
-        output.backward(grad)
-        grad.mul_(1 + refill)
+        output.backward(torch.as_tensor(grads[part]).expand_as(output))
+        grads *= 1 + refill
         SparseOptimizer(layer).step()
         return contents(layer.table)
 
     assert stepped(refill=True) == stepped(refill=False)
 
 
-def test_a_dense_gradient_that_shares_memory_does_not_change_the_rows():
+@pytest.mark.parametrize("size", [3, 5000])
+def test_a_dense_gradient_that_shares_memory_does_not_change_the_rows(size):
     def loop(model, optimizer, ids):
-        position = nn.Parameter(torch.ones(3, WIDTH))
+        position = nn.Parameter(torch.ones(size, WIDTH))
         for step in range(2):
-            model.head(model.layer(ids(draw(step, (1, 3)))) + position[None]).sum().backward()
+            model.head(model.layer(ids(draw(step, (1, size)))) + position[None]).mean().backward()
         position.grad.zero_()
         optimizer.step()
 
@@ -167,6 +172,24 @@ def test_a_half_precision_table_serves_float32():
     table = fit(*with_optimizer(model := new_net(dtype=torch.bfloat16)), 2).layer.table
     assert (table.dtype.name, table.step) == ("bfloat16", 2)
     assert model.layer(KEYS).dtype == torch.float32
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows: rows.tanh(),
+        lambda rows: rows,
+        lambda rows: rows.sum(1).tanh(),
+        lambda rows: rows.transpose(0, 2).contiguous().tanh(),
+        lambda rows: torch.cat([rows.flatten(1), torch.ones(len(rows), 1)], 1).tanh(),
+    ],
+)
+def test_a_large_gradient_may_have_any_strides(use):
+    def loop(model, optimizer, ids):
+        (use(model.layer(ids(draw(0, (1000, 5))))).sum() / 1000).backward()
+        optimizer.step()
+
+    Twins().run(loop)
 
 
 def test_a_result_may_be_changed_in_place():
