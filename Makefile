@@ -1,31 +1,63 @@
-# Each target sets up what it needs in .venv.
+# Each target sets up what it needs in .venv. ARGS goes to the program that it runs.
 PYTHON ?= python3
-BIN := .venv/bin
-COMPILED := $(shell find sparsetable -name '*.pyx' -o -name '*.px[di]' -o -name '*.h')
+BIN := $(CURDIR)/.venv/bin
+CYTHON := $(shell find sparsetable -name '*.pyx' -o -name '*.px[di]')
+HEADERS := $(shell find sparsetable -name '*.h')
+DEV := .venv/dev.installed
+ASV := .venv/asv.machine
 
-.PHONY: demo test lint scoreboard bench bench-check clean
+.PHONY: demo test lint sanitize portable wheel-check soak scoreboard bench bench-check \
+	bench-compare bench-history clean
 .PRECIOUS: .venv/%.installed
 
-demo: .venv/examples.installed  ## train on generated ratings; or ARGS="ratings.csv --plot curve.png"
+demo: .venv/examples.installed
 	$(BIN)/python examples/recommend.py $(ARGS)
 
-test: .venv/dev.installed
+test: $(DEV)
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/dev.installed
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(filter-out %.h,$(COMPILED))
+	$(BIN)/cython-lint $(CYTHON)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
-scoreboard: .venv/peers.installed  ## our speed beside the peers'; ARGS="-v step" for some, in full
-	$(BIN)/python -m scoreboard $(ARGS)
+# The kernels' tests on another build (see setup.py), made in a copy of the tree.
+sanitize: RUN := ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+sanitize portable: $(DEV)
+	rm -rf build/$@ && mkdir -p build/$@
+	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/$@
+	cd build/$@ && SPARSETABLE_BUILD=$@ $(BIN)/python setup.py --quiet build_ext --inplace
+	cd build/$@ && $(RUN) $(BIN)/python -m pytest -q --capture=sys -m 'not measures_memory' \
+		-k 'not sharded' tests/contract tests/operators tests/checkpoints tests/test_concurrency.py \
+		tests/test_cpu.py tests/test_first_values.py tests/test_keys.py tests/test_misuse.py $(ARGS)
 
-bench: .venv/dev.installed .venv/asv.machine  ## the asv suites, on the working tree
+wheel-check: $(DEV)
+	$(BIN)/python -m tests.check_install $(or $(ARGS),$(PYTHON))
+
+soak: $(DEV)
+	$(BIN)/python -m tests.soak $(ARGS)
+
+scoreboard: .venv/peers.installed .venv/tfra
+	TFRA_PYTHON=.venv/tfra/bin/python $(BIN)/python -m scoreboard $(ARGS)
+
+# asv. SPARSETABLE_BENCH picks the size: smoke, quick or full.
+bench bench-compare bench-history: export SPARSETABLE_BENCH ?= quick
+
+bench: $(ASV)
 	$(BIN)/asv run --python=same $(ARGS)
 
-bench-check: .venv/dev.installed .venv/asv.machine  ## each benchmark once, at the smallest size
+bench-check: $(ASV)
 	SPARSETABLE_BENCH=smoke $(BIN)/asv run --python=same --quick --show-stderr $(ARGS)
+
+bench-compare: $(ASV)
+	$(BIN)/asv continuous --factor 1.2 --split $(ARGS) $(or $(BASE),main) HEAD
+
+bench-history: $(ASV)
+	$(BIN)/asv run --skip-existing-successful --steps 5 $(ARGS) $(or $(COMMITS),main^!)
+	$(BIN)/asv publish
 
 clean:
 	rm -rf .venv .asv build *.egg-info
@@ -34,9 +66,14 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml setup.py $(COMPILED) | $(BIN)/python
+.venv/%.installed: pyproject.toml setup.py $(CYTHON) $(HEADERS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	touch $@
 
-.venv/asv.machine: | .venv/dev.installed
+# TFRA has wheels for few platforms. Without it, the scoreboard skips its rows.
+.venv/tfra: | $(BIN)/python
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet -r scoreboard/tfra/requirements.txt || rm -r $@/bin
+
+$(ASV): | $(DEV)
 	$(BIN)/asv machine --yes > $@

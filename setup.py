@@ -1,7 +1,11 @@
-"""Builds the Cython modules. Everything else is in pyproject.toml."""
+"""Builds the Cython modules. Everything else is in pyproject.toml.
+
+SPARSETABLE_BUILD=portable leaves out OpenMP and all that is special to x86 or Linux.
+SPARSETABLE_BUILD=sanitize adds AddressSanitizer, UBSan and Cython's bounds checks.
+"""
 
 import os
-import platform
+import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -17,7 +21,15 @@ FLAGS += ["-fno-strict-aliasing", "-Wno-unused-function", "-Wno-maybe-uninitiali
 AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
 X86_ONLY = {"isa_avx2": AVX2, "isa_avx512": AVX512}
-IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
+BUILD = os.environ.get("SPARSETABLE_BUILD", "")
+# A prefetch may be aimed anywhere, and an empty column has a null address.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=pointer-overflow,nonnull-attribute"]
+BUILD_FLAGS = {
+    "": [],
+    "portable": ["-DST_PORTABLE"],
+    "sanitize": [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"],
+}[BUILD]
+IS_X86 = sysconfig.get_platform().endswith("x86_64") and BUILD != "portable"
 PACKAGE = Path("sparsetable")
 
 
@@ -28,15 +40,16 @@ def extension(source: Path) -> Extension:
         language="c++",
         include_dirs=[numpy.get_include(), "sparsetable/_store", "sparsetable/_store/cpu"],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION")],
-        extra_compile_args=FLAGS + X86_ONLY.get(source.stem, []),
+        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("ST_X86", f"{IS_X86:d}")],
+        extra_compile_args=FLAGS + X86_ONLY.get(source.stem, []) + BUILD_FLAGS,
+        extra_link_args=[*BUILD_FLAGS],
     )
 
 
 class BuildExt(build_ext):
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
-        if self.has_openmp():
+        if BUILD != "portable" and self.has_openmp():
             for module in self.extensions:
                 if module.name.endswith(".threads"):
                     module.extra_compile_args.append("-fopenmp")
@@ -65,7 +78,7 @@ setup(
         build_dir="build/cython",
         compiler_directives={
             "language_level": 3,
-            "boundscheck": False,
+            "boundscheck": BUILD == "sanitize",
             "wraparound": False,
             "cdivision": True,
             "auto_pickle": False,

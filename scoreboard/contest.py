@@ -22,7 +22,17 @@ class Contest(NamedTuple):
     cases: Callable[[], Iterator[Case]]
 
 
+class Gauge(NamedTuple):
+    """A figure with a limit and no peer."""
+
+    name: str
+    limit: float
+    unit: str
+    measure: Callable[[], float]
+
+
 CONTESTS: list[Contest] = []
+GAUGES: list[Gauge] = []
 
 
 def contest(
@@ -30,6 +40,11 @@ def contest(
 ) -> Callable[[Callable[[], Iterator[Case]]], None]:
     """Register a generator of cases. It checks that both sides agree before it times them."""
     return lambda cases: CONTESTS.append(Contest(work, peer, target, unit, cases))
+
+
+def gauge(name: str, limit: float, unit: str, measure: Callable[[], float]) -> None:
+    """Register a measurement. It runs in a fresh process, so it must pickle."""
+    GAUGES.append(Gauge(name, limit, unit, measure))
 
 
 def race(
@@ -45,11 +60,11 @@ def race(
     for _ in range(TURNS):
         inputs = zip(*(draw() for _ in range(repeats)), strict=True)
         for work, given, record in zip((ours, peer), inputs, times, strict=True):
-            record += _time_each(work, given)[min(WARM_UP, repeats - 1) :]
+            record += time_each(work, given)[min(WARM_UP, repeats - 1) :]
     return Case(label, *(statistics.median(record) / units for record in times))
 
 
-def _time_each(work: Callable[[Any], object], inputs: Sequence[Any]) -> list[float]:
+def time_each(work: Callable[[Any], object], inputs: Sequence[Any]) -> list[float]:
     times = []
     for given in inputs:
         start = time.perf_counter()

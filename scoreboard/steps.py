@@ -36,17 +36,21 @@ def pooled_step(table: st.EmbeddingTable, grad: Any, offsets: Any, keys: Any) ->
     table.update_pooled(keys, grad, offsets)
 
 
-def against_fbgemm(optimizer: st.optim.Optimizer, rule: str) -> Iterator[Case]:
+def fbgemm_table(rows: int, width: int, rule: str) -> Any:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as tbe
     from fbgemm_gpu.split_embedding_configs import EmbOptimType
 
+    spec = rows, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
+    return tbe.SplitTableBatchedEmbeddingBagsCodegen(
+        [spec], optimizer=EmbOptimType[rule], learning_rate=LR, eps=EPS
+    )
+
+
+def against_fbgemm(optimizer: st.optim.Optimizer, rule: str) -> Iterator[Case]:
     keys = random_keys(ROWS)
     for width in WIDTHS:
         table = filled(st.EmbeddingTable(width, optimizer=optimizer), keys)
-        spec = ROWS, width, tbe.EmbeddingLocation.HOST, tbe.ComputeDevice.CPU
-        peer = tbe.SplitTableBatchedEmbeddingBagsCodegen(
-            [spec], optimizer=EmbOptimType[rule], learning_rate=LR, eps=EPS
-        )
+        peer = fbgemm_table(ROWS, width, rule)
         weights = peer.split_embedding_weights()[0]
         weights.copy_(torch.from_numpy(table.values()))
         for draw, bag in product(DRAWS, (1, BAG)):

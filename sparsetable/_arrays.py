@@ -79,6 +79,9 @@ def cast(
         return array
     if one_of("casting", casting, ("same_kind", "no")) == "no" and array.dtype != dtype:
         raise TypeError(f'with casting="no", {name} must be {dtype}, got {array.dtype}')
+    if array.size > 1 and 0 in array.strides:  # broadcast: cast each value once
+        once = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy()
+        return device.xp.broadcast_to(cast(device, once, dtype, name), array.shape)
     if array.dtype.kind in "fO" and dtype.kind in "iub" and isinstance(values, list | tuple | int):
         # NumPy makes floats or objects of integers that no one dtype holds.
         exact = np.array(values, object)

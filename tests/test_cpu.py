@@ -11,7 +11,10 @@ import sparsetable as st
 from sparsetable._store.cpu import runtime
 from tests.helpers import FLOAT_DTYPES, OPTIMIZERS, contents, run_python, train
 
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+def measures_memory(test):
+    linux_only = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+    return pytest.mark.measures_memory(linux_only(test))
 
 
 def fingerprint():
@@ -107,7 +110,7 @@ def test_bytes_a_row_at_every_size(kind, target):
         assert len(table) < 1_000_000 or table.nbytes / len(table) - 4 <= target
 
 
-@linux_only
+@measures_memory
 def test_nbytes_is_near_the_resident_size_and_growth_has_no_peak():
     nbytes, resident, peak = map(
         int,
@@ -127,7 +130,7 @@ def test_nbytes_is_near_the_resident_size_and_growth_has_no_peak():
     assert peak <= 1.15 * resident
 
 
-@linux_only
+@measures_memory
 def test_a_table_is_unchanged_and_usable_after_a_memory_error():
     failures = run_python("""
         import resource, numpy as np, sparsetable as st

@@ -1,11 +1,12 @@
 // What Cython cannot say: vector instructions, prefetches and the floating-point mode.
 #pragma once
 
+#include <cfenv>
 #include <cstdint>
 
 #include "formulas.h"
 
-#ifdef __x86_64__
+#if ST_X86
 #include <immintrin.h>
 #endif
 
@@ -90,24 +91,30 @@ ST_FN void widen_vector(float*, const u16*) {}
 ST_FN void narrow_vector(u16*, const float*) {}
 #endif
 
-// A thread's floating-point mode. torch.set_flush_denormal changes it for one thread alone.
-#if defined(__x86_64__)
-ST_FN uint64_t float_mode() { return _mm_getcsr(); }
-ST_FN void set_float_mode(uint64_t mode) { _mm_setcsr(mode); }
-ST_FN uint64_t ieee_mode(uint64_t mode) { return mode & ~0xe040; }
-#elif defined(__aarch64__)
-ST_FN uint64_t float_mode() { uint64_t m; __asm__ volatile("mrs %0, fpcr" : "=r"(m)); return m; }
-ST_FN void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
-ST_FN uint64_t ieee_mode(uint64_t mode) { return mode & ~0x1c00000; }
+// Switches this thread to IEEE rounding and subnormals, and back.
+// torch.set_flush_denormal changes the mode of one thread alone.
+#if ST_X86
+typedef unsigned FloatMode;
+ST_FN FloatMode use_ieee_mode() {
+  FloatMode mode = _mm_getcsr();
+  if (mode & 0xe040) _mm_setcsr(mode & ~0xe040);
+  return mode;
+}
+ST_FN void restore_mode(FloatMode mode) { if (mode & 0xe040) _mm_setcsr(mode); }
 #else
-ST_FN uint64_t float_mode() { return 0; }
-ST_FN void set_float_mode(uint64_t) {}
-ST_FN uint64_t ieee_mode(uint64_t mode) { return mode; }
+typedef std::fenv_t FloatMode;
+ST_FN FloatMode use_ieee_mode() {
+  FloatMode mode;
+  std::fegetenv(&mode);
+  std::fesetenv(FE_DFL_ENV);
+  return mode;
+}
+ST_FN void restore_mode(FloatMode mode) { std::fesetenv(&mode); }
 #endif
 
 // The best build of the kernels that this processor runs: 0 baseline, 1 AVX2, 2 AVX-512.
 ST_FN int instruction_level() {
-#ifdef __x86_64__
+#if ST_X86
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("bmi2")) return 0;
   return 1 + (__builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
               __builtin_cpu_supports("avx512vl"));

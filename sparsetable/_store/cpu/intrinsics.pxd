@@ -19,7 +19,9 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
     void widen_vector(float* to, const uint16_t* row)
     void narrow_vector(uint16_t* to, const float* row)
 
-    uint64_t float_mode()
-    void set_float_mode(uint64_t mode)
-    uint64_t ieee_mode(uint64_t mode)
+    ctypedef struct FloatMode:
+        pass
+
+    FloatMode use_ieee_mode()
+    void restore_mode(FloatMode mode)
     int instruction_level()

@@ -2,10 +2,10 @@
 
 from cpython.pystate cimport PyThreadState
 from cython.parallel cimport prange
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t
 
 from sparsetable._store.cpu.intrinsics cimport (
-    float_mode, ieee_mode, instruction_level, set_float_mode, take_next
+    FloatMode, instruction_level, restore_mode, take_next, use_ieee_mode
 )
 
 
@@ -21,11 +21,13 @@ cdef extern from * nogil:
     #define HAS_OPENMP 1
     #else
     #define omp_get_max_threads() 1
+    #define omp_get_wtime() 0.0
     #define HAS_OPENMP 0
     #endif
     """
     const bint HAS_OPENMP
     int omp_get_max_threads()
+    double omp_get_wtime()
 
 
 cdef enum:
@@ -36,6 +38,7 @@ MAX_THREADS = THREAD_LIMIT
 
 cdef int chosen = 0, allowed = 1
 cdef bint serial = not HAS_OPENMP
+cdef double shared_seconds = 0
 
 
 cdef int thread_count() noexcept nogil:
@@ -63,6 +66,11 @@ def stay_serial():
     serial = True
 
 
+def parallel_seconds():
+    """The time spent so far in work that threads share. Benchmarks find the serial rest from it."""
+    return shared_seconds
+
+
 def best_instruction_set():
     return instruction_level()
 
@@ -83,7 +91,9 @@ cdef void run(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogi
 
     So what one pass leaves in a core's cache is mostly there for the next.
     """
+    global shared_seconds
     cdef Queue queues[THREAD_LIMIT]
+    cdef double start
     cdef int thread
     if tasks <= 1:
         threads = 1
@@ -93,25 +103,24 @@ cdef void run(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogi
     if threads == 1:
         serve(task, job, queues, 1, 0)
     else:
+        start = omp_get_wtime()
         for thread in prange(threads, num_threads=threads, schedule="static"):
             serve(task, job, queues, threads, thread)
+        shared_seconds += omp_get_wtime() - start
 
 
 cdef void serve(Task task, void* job, Queue* queues, int threads, int thread) noexcept nogil:
     # Every thread rounds alike, or the bits would depend on which one got a task.
-    cdef uint64_t mode = float_mode()
+    cdef FloatMode mode = use_ieee_mode()
     cdef Queue* queue
     cdef int64_t i, turn
-    if mode != ieee_mode(mode):
-        set_float_mode(ieee_mode(mode))
     for turn in range(min(threads, 8)):
         queue = &queues[(thread + turn) % threads]
         while queue.next < queue.stop:
             i = take_next(&queue.next)
             if i < queue.stop:
                 task(job, i, thread)
-    if mode != ieee_mode(mode):
-        set_float_mode(mode)
+    restore_mode(mode)
 
 
 cdef PyThreadState* release_gil(Py_ssize_t work) noexcept:

@@ -1,0 +1,37 @@
+"""Installs as a user would, and runs the README: python -m tests.check_install PYTHON...
+
+For each Python, a wheel built from the sdist and the last commit through git each go into a fresh
+venv outside the checkout.
+"""
+
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from tests.helpers import ROOT
+from tests.test_docs import code_of
+
+run = partial(subprocess.run, check=True)
+
+
+def check(python, source, folder):
+    run([python, "-m", "venv", folder / "venv"])
+    programs = folder / "venv" / "bin"
+    run([programs / "pip", "install", "--quiet", source])
+    run([programs / "python", "-I", "-c", code_of(ROOT / "README.md")], cwd=folder)
+    run([programs / "sparsetable", "verify", "items"], cwd=folder)
+    package = next(folder.glob("venv/lib/*/site-packages/sparsetable"))
+    for name in "py.typed", "_store/formulas.h", "_store/cpu/isa_baseline.pyi":
+        assert (package / name).exists(), name
+    print(f"{python}: {source} works")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as dist:
+        run([sys.executable, "-m", "build", "--sdist", "--outdir", dist, ROOT], capture_output=True)
+        for python in sys.argv[1:]:
+            for source in next(Path(dist).glob("*.tar.gz")), f"git+{ROOT.as_uri()}":
+                with tempfile.TemporaryDirectory() as folder:
+                    check(python, source, Path(folder))
