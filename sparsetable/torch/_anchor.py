@@ -9,14 +9,22 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+import torch._dynamo
 from torch import Tensor, nn
 
 from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
-from sparsetable.torch._bridge import after_backward, is_inside_ddp, to_private_array, to_tensor
+from sparsetable.torch._bridge import (
+    after_backward,
+    is_inside_ddp,
+    to_private_array,
+    to_tensor,
+    uncompiled,
+)
 from sparsetable.torch._pending import Pending
 
 _AUTOGRADS_GRAD: Any = Tensor.grad
@@ -52,6 +60,7 @@ class Anchor(nn.Parameter):
         return f"Anchor of {self.table!r}"
 
     @property
+    @uncompiled
     def grad(self) -> Tensor | None:
         """The summed gradient, with a row for each distinct key. Changes to it reach the step."""
         if self.pending is None or self.is_hidden:
@@ -62,6 +71,7 @@ class Anchor(nn.Parameter):
         return RowGradient.of(to_tensor(rows), self)
 
     @grad.setter
+    @uncompiled
     def grad(self, value: Tensor | None) -> None:
         present = None if value is None else self.grad
         if value is not None and present is not None and value.shape == present.shape:
@@ -88,15 +98,14 @@ class Anchor(nn.Parameter):
 
     def receive(self, grad: Tensor, to_term: Callable[[Array], Gradient]) -> Tensor:
         """Take a result's gradient, in a backward pass. Returns what to give autograd for this."""
-        grad, before = grad.detach(), self._accumulations()
-
-        def keep() -> None:
-            if self._accumulations() != before:  # else torch.autograd.grad, which keeps none
-                term = to_term(to_private_array(grad, self.table._store.device))
-                self.holder().accumulate(self.table._without_padding(term))
-
-        after_backward(keep)
+        after_backward(partial(self._keep, grad.detach(), to_term, self._accumulations()))
         return self._one
+
+    @uncompiled
+    def _keep(self, grad: Tensor, to_term: Callable[[Array], Gradient], before: object) -> None:
+        if self._accumulations() != before:  # or it was torch.autograd.grad, which keeps nothing
+            term = to_term(to_private_array(grad, self.table._store.device))
+            self.holder().accumulate(self.table._without_padding(term))
 
     def _accumulations(self) -> tuple[int, int] | None:
         """Something that changes whenever autograd adds to the gradient that it sees."""
@@ -129,6 +138,7 @@ class RowGradient(Tensor):
         return gradient
 
     @classmethod
+    @uncompiled
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -155,6 +165,9 @@ class RowGradient(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
 
+
+# torch.compile must break its graph at these, not treat them as tensors.
+torch._dynamo.config.nontraceable_tensor_subclasses |= {Anchor, RowGradient}
 
 _ALIASES = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 _ZEROS = (Tensor.zero_, torch._foreach_zero_)

@@ -1,6 +1,7 @@
 """Arrays as tensors, and the few things that torch offers only under private names."""
 
 from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -11,7 +12,13 @@ from torch.utils.dlpack import from_dlpack
 from sparsetable._arrays import BFLOAT16
 from sparsetable._store.base import Array, Device
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _SMALL_BYTES = 64 << 10  # quicker to copy than to find out whether it must be
+
+
+def uncompiled(function: _Function) -> _Function:
+    """Keep torch.compile out of `function` and all that it calls."""
+    return cast(_Function, torch.compiler.disable(function))
 
 
 def to_tensor(array: Array) -> Tensor:

@@ -10,7 +10,7 @@ from sparsetable._bags import Bags, bag_totals, pool_with_winners
 from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import to_tensor
+from sparsetable.torch._bridge import to_tensor, uncompiled
 
 
 class Lookup(Function):
@@ -20,6 +20,7 @@ class Lookup(Function):
         return to_tensor(anchor.table.lookup(ctx.keys))
 
     @staticmethod
+    @uncompiled
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         table, keys = ctx.anchor.table, ctx.keys
 
@@ -49,6 +50,7 @@ class Pool(Function):
         return pooled
 
     @staticmethod
+    @uncompiled
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         anchor_grad = weights_grad = None

@@ -10,7 +10,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
 from sparsetable._store.base import Array, Gradient
 from sparsetable.torch import _state
-from sparsetable.torch._bridge import after_backward, to_tensor
+from sparsetable.torch._bridge import after_backward, to_tensor, uncompiled
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._pending import Pending
 
@@ -72,12 +72,14 @@ class Replicas:
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._on_backward)
 
+    @uncompiled
     def _on_backward(self, _: Tensor) -> None:
         if not self._is_queued:
             self._is_queued = True
             # Queued from the queue, it comes after the anchors have their terms and DDP is done.
             after_backward(lambda: after_backward(self.average))
 
+    @uncompiled
     def average(self) -> None:
         self._is_queued = False
         pendings = [group.pending() for group in self.groups]
@@ -129,7 +131,7 @@ class Replicas:
 _WATCHERS = weakref.WeakKeyDictionary[DistributedDataParallel, weakref.ref[Replicas]]()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@uncompiled
 def _after_forward(model: DistributedDataParallel, _: Any, output: Any) -> None:
     replicas = _WATCHERS[model]() if model in _WATCHERS else None
     if replicas is not None and torch.is_grad_enabled():

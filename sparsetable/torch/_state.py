@@ -1,6 +1,6 @@
 """A table in a state_dict. This layout is a stored format; every entry is a tensor.
 
-settings                      UTF-8 JSON as uint8: the snapshot's version and settings
+settings                      UTF-8 JSON as uint8: the snapshot's version, metadata and settings
 rows.keys, rows.values        and "rows.<name>" for each column of optimizer state
 rows.usage                    uint64 as the int64 of the same bits
 waiting.keys, waiting.usage   the keys that wait for admission
@@ -19,6 +19,7 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._bridge import to_tensor
 
 SETTINGS = "settings"
+_ABOUT = ("version", "metadata")
 _PARTS = ("rows", "waiting")
 # How a table is used, rather than what it holds. As with any layer, the constructor decides.
 _POLICIES = ("missing", "admit_after", "max_rows", "on_evict")
@@ -30,7 +31,7 @@ def is_entry(name: str) -> bool:
 
 def to_entries(table: EmbeddingTable) -> dict[str, Tensor]:
     snapshot = table.__getstate__()
-    text = json.dumps({"version": snapshot["version"], **snapshot["settings"]})
+    text = json.dumps({name: snapshot[name] for name in _ABOUT} | snapshot["settings"])
     entries = {SETTINGS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()}
     for part, columns in snapshot["stores"].items():
         for name, column in columns.items():
@@ -54,7 +55,7 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
     loaded = EmbeddingTable.__new__(EmbeddingTable)
     loaded.__setstate__(
         {
-            "version": settings.pop("version"),
+            **{name: settings[name] for name in _ABOUT},
             "device": table.device,
             "settings": {**settings, "evict": table.evict},
             "stores": stores,

@@ -17,7 +17,7 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
 from sparsetable.torch import _state
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import to_tensor
+from sparsetable.torch._bridge import to_tensor, uncompiled
 from sparsetable.torch._functions import learning_lookup, learning_pool, pool
 
 # What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
@@ -141,7 +141,7 @@ class Embedding(TableModule):
     `padding_idx` is another name for `padding_key`, and `seed=None` draws from torch's generator.
     """
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def forward(self, input: Any) -> Tensor:
         """The rows of the keys in `input`, which may have any shape."""
         if _is_jagged(input):
@@ -171,7 +171,7 @@ class EmbeddingBag(TableModule):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """A row for each bag: each row of a 2-D `input`, or the flat keys from each offset on."""
         anchor, weights = self.anchor, per_sample_weights
@@ -221,6 +221,8 @@ def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable
 
 
 def _keys_of(input: Any) -> Array:
+    if torch._C._get_tracing_state():
+        raise RuntimeError("a trace would take these rows for constants; trace the later layers")
     is_plain = type(input) is Tensor and input.dtype is torch.int64 and input.is_cpu
     return as_keys(input.numpy() if is_plain else input)
 

@@ -12,6 +12,7 @@ from torch.optim import LBFGS, Optimizer
 from sparsetable._checks import instance_of
 from sparsetable._store.base import Gradient
 from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._bridge import uncompiled
 from sparsetable.torch._foreign import install_hooks, is_observed
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._replicas import Replicas
@@ -60,6 +61,7 @@ class SparseOptimizer(Optimizer):
             raise TypeError("only a dense optimizer can take parameters; pass one as dense=")
         self.dense.add_param_group(param_group)
 
+    @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self._groups:
             for anchor in group.anchors:
@@ -67,6 +69,7 @@ class SparseOptimizer(Optimizer):
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
 
+    @uncompiled
     def clip_grad_norm_(
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> Tensor:
@@ -74,7 +77,7 @@ class SparseOptimizer(Optimizer):
         parameters = dict.fromkeys(p for group in self.param_groups for p in group["params"])
         return nn.utils.clip_grad_norm_(list(parameters), max_norm, norm_type, error_if_nonfinite)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @uncompiled
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every table once, and the dense parameters.
 

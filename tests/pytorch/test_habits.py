@@ -322,6 +322,27 @@ def test_a_compiled_model_trains_and_is_not_compiled_again_as_the_table_grows(mo
     twins.run(loop)
 
 
+@pytest.mark.parametrize("habit", ["optimizer", "model"])
+def test_a_whole_training_step_may_be_compiled(habit):
+    def loop(model, optimizer, ids):
+        def step(keys):
+            (model if habit == "model" else optimizer).zero_grad()
+            loss_of(model, keys).backward()
+            if habit == "optimizer" and model is twins.ours:
+                norm = optimizer.clip_grad_norm_(0.1)
+            else:
+                norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+            return norm
+
+        run = torch.compile(step, backend="aot_eager") if model is twins.ours else step
+        return [run(ids(draw(number))) for number in range(3)]
+
+    torch.compiler.reset()
+    twins = Twins()
+    twins.run(loop)
+
+
 def test_a_gradient_penalty_trains_the_rows():
     def loop(model, optimizer, ids):
         rows = model.layer(ids(draw(0)))

@@ -242,6 +242,7 @@ def test_dataloader_workers_can_read_a_table_that_the_parent_trains():
         (lambda: Embedding(4, table=st.EmbeddingTable(4)), TypeError, "not both"),
         (lambda: Embedding(table=st.SparseTable(4)), TypeError, "EmbeddingTable"),
         (lambda: Embedding(4)(torch.ones(3)), TypeError, "must be integers"),
+        (lambda: torch.jit.trace(Embedding(4), KEYS), RuntimeError, "for constants"),
         (lambda: Embedding(4).to("meta"), ValueError, "device"),
         (lambda: Embedding.from_pretrained([1, 2], torch.ones(3, 4)), ValueError, "row for each"),
         (lambda: EmbeddingBag(4, mode="min"), ValueError, "mode"),

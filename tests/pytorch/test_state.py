@@ -87,6 +87,7 @@ def as_bytes(settings):
 
 STORED_SETTINGS = {
     "version": 1,
+    "metadata": None,
     "kind": "EmbeddingTable",
     "shape": [2],
     "dtype": "bfloat16",

@@ -1,0 +1,211 @@
+"""Train a DeepFM click model on raw categorical columns, with no vocabulary pass.
+
+The file has a header, a label column of 0 and 1, and any other columns: text, numbers or blanks,
+each value a category. All share one table. The last fifth is held out. The same model then trains
+with the hashing trick, in as much memory as the table took. With no file, it makes up clicks.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+import sparsetable as st
+from sparsetable.torch import Embedding, SparseOptimizer
+
+LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+FIRST_STD, ACCUMULATOR, DENSE_LR = 0.01, 1e-6, 1e-3
+
+
+class Clicks(NamedTuple):
+    keys: Tensor  # a row for each sample, and a key for each column
+    labels: Tensor
+
+    def at(self, index: slice | Tensor) -> "Clicks":
+        return Clicks(self.keys[index], self.labels[index])
+
+    def split(self) -> "tuple[Clicks, Clicks]":
+        """For training, and held out."""
+        cut = len(self.labels) * 4 // 5
+        return self.at(slice(cut)), self.at(slice(cut, None))
+
+
+def to_clicks(features: pd.DataFrame, labels: np.ndarray) -> Clicks:
+    # A salt for each column: "7" as a user and "7" as an hour get different rows.
+    keys = st.hash_keys(features, salt=range(features.shape[1]))
+    return Clicks(torch.from_numpy(keys), torch.tensor(labels, dtype=torch.float32))
+
+
+def read_clicks(path: str, label: str | None, header: bool, sep: str, encoding: str) -> Clicks:
+    """Raises ValueError, naming the line, for anything that is not a sample."""
+    frame = pd.read_csv(
+        path,
+        sep=sep,
+        header=None,
+        dtype=str,
+        keep_default_na=False,  # a blank is a category, and so is "NA"
+        skip_blank_lines=False,  # so that the index counts lines
+        encoding=encoding,
+        engine="c" if len(sep) == 1 else "python",
+    )
+    frame = frame.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
+    frame = frame.loc[(frame != "").any(axis=1), (frame != "").any(axis=0)]
+    if frame.shape[1] < 2:
+        raise ValueError(f"it does not split into a label and features at --sep {sep!r}")
+    names = [*frame.iloc[0]] if header else [str(number + 1) for number in frame.columns]
+    if label is not None and label not in names:
+        raise ValueError(f"--label {label!r} is none of its columns: {names}")
+    column = frame.columns[0 if label is None else names.index(label)]
+    labels = frame[column].str.lower().map(LABELS)
+    if header and pd.notna(labels.iloc[0]):
+        raise ValueError("its first line is a sample, not the columns' names; pass --no-header")
+    frame, labels = frame.iloc[int(header) :], labels.iloc[int(header) :]
+    if labels.isna().any():
+        line = labels.isna().idxmax()
+        raise ValueError(
+            f"line {line + 1} has the label {frame.at[line, column]!r}, not 0 or 1. "
+            "If the labels are in another column, name it with --label."
+        )
+    clicks = to_clicks(frame.drop(columns=column), labels.to_numpy())
+    if any(not 0 < part.labels.mean() < 1 for part in clicks.split()):
+        raise ValueError("its first four fifths and its last fifth must each have both labels")
+    return clicks
+
+
+def generate_clicks(count: int = 400_000) -> Clicks:
+    rng = np.random.default_rng(0)
+    sizes = {"user": 40_000, "item": 10_000, "site": 500, "hour": 24}
+    ids = {name: (size * rng.random(count) ** 3).astype(int) for name, size in sizes.items()}
+    traits = {name: rng.normal(0, 0.8, (size, 3))[ids[name]] for name, size in sizes.items()}
+    logits = sum(each[:, 0] for each in traits.values()) - 1
+    logits += (traits["user"] * traits["item"])[:, 1:].sum(axis=1)
+    frame = pd.DataFrame(ids)
+    frame["site"] = frame["site"].map(lambda site: f"site-{site}.example" if site else "")
+    return to_clicks(frame, rng.logistic(size=count) < logits)
+
+
+class DeepFM(nn.Module):
+    """Guo et al., 2017. A row is a feature's own weight, and then its factors."""
+
+    def __init__(self, embedding: nn.Module, columns: int, factors: int) -> None:
+        super().__init__()
+        self.embedding = embedding
+        self.deep = nn.Sequential(nn.Linear(columns * factors, 64), nn.ReLU(), nn.Linear(64, 1))
+
+    def forward(self, keys: Tensor) -> Tensor:
+        rows: Tensor = self.embedding(keys)
+        weights, factors = rows[..., 0], rows[..., 1:]
+        pairs = (factors.sum(1).square() - factors.square().sum(1)).sum(1) / 2
+        deep: Tensor = self.deep(factors.flatten(1)).squeeze(1)
+        return weights.sum(1) + pairs + deep
+
+
+class HashingTrick(nn.Embedding):
+    """A fixed number of rows, which keys share by chance."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input % self.num_embeddings)
+
+
+def auc(scores: Tensor, labels: Tensor) -> float:
+    """The chance that a click is scored above a sample without one; a tie counts half."""
+    ranks, clicked = pd.Series(scores.numpy()).rank().to_numpy(), labels.numpy() == 1
+    return float((ranks[clicked].mean() - (clicked.sum() + 1) / 2) / (~clicked).sum())
+
+
+def train(
+    model: nn.Module,
+    optimizers: list[torch.optim.Optimizer],
+    clicks: Clicks,
+    options: argparse.Namespace,
+) -> None:
+    shuffler = torch.Generator().manual_seed(0)
+    for epoch in range(1, options.epochs + 1):
+        batches = torch.randperm(len(clicks.labels), generator=shuffler).split(options.batch)  # type: ignore[no-untyped-call]
+        for index in tqdm(batches, f"epoch {epoch}", leave=False, delay=0.5, disable=None):
+            batch = clicks.at(index)
+            model.zero_grad()
+            loss = nn.functional.binary_cross_entropy_with_logits(model(batch.keys), batch.labels)
+            loss.backward()  # type: ignore[no-untyped-call]
+            for optimizer in optimizers:
+                optimizer.step()
+
+
+@torch.no_grad()
+def report(name: str, model: Callable[[Tensor], Tensor], test: Clicks, size: str = "") -> None:
+    logits = torch.cat([model(keys) for keys in torch.split(test.keys, 65_536)])
+    loss = nn.functional.binary_cross_entropy_with_logits(logits, test.labels)
+    print(f"{name:16}AUC {auc(logits, test.labels):.4f}  log loss {loss:.4f}  {size}".rstrip())
+
+
+def compare(clicks: Clicks, options: argparse.Namespace) -> None:
+    (seen, test), width = clicks.split(), 1 + options.factors
+    print(f"{len(seen.labels):,} samples to train on, {len(test.labels):,} held out")
+    report("the mean", lambda keys: seen.labels.mean().logit().expand(len(keys)), test)
+
+    def new_model(embedding: nn.Module) -> tuple[DeepFM, torch.optim.Optimizer]:
+        torch.manual_seed(0)
+        model = DeepFM(embedding, clicks.keys.shape[1], options.factors)
+        return model, torch.optim.Adam(model.deep.parameters(), DENSE_LR)
+
+    adagrad = {"lr": options.lr, "initial_accumulator_value": ACCUMULATOR}
+    init = st.init.Normal(std=FIRST_STD)
+    embedding = Embedding(width, optimizer=st.optim.Adagrad(**adagrad), init=init, seed=0)
+    model, dense = new_model(embedding)
+    train(model, [SparseOptimizer(model, dense=dense)], seen, options)
+    table = embedding.table
+    table.shrink()
+    report("sparsetable", model, test, f"{len(table):,} rows in {table.nbytes:,} bytes")
+
+    row_bytes = 2 * 4 * width  # float32 values, and Adagrad's sums
+    hashed = HashingTrick(rows := table.nbytes // row_bytes, width, sparse=True)
+    nn.init.normal_(hashed.weight, std=FIRST_STD)
+    model, dense = new_model(hashed)
+    with torch.sparse.check_sparse_tensor_invariants(False):  # type: ignore[no-untyped-call]
+        train(model, [dense, torch.optim.Adagrad(hashed.parameters(), **adagrad)], seen, options)
+    report("hashing trick", model, test, f"{rows:,} rows in {rows * row_bytes:,} bytes")
+
+
+def load_clicks(options: argparse.Namespace) -> Clicks:
+    if options.file is None:
+        print("No file was given, so these clicks are generated.")
+        return generate_clicks()
+    try:
+        header = not options.no_header
+        return read_clicks(options.file, options.label, header, options.sep, options.encoding)
+    except UnicodeError as error:
+        sys.exit(f"{options.file} is not {options.encoding}; name its --encoding ({error})")
+    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
+        sys.exit(
+            f"{options.file} is not a table from its first line on, at --sep {options.sep!r} "
+            f"({str(error).strip()})"
+        )
+    except (OSError, LookupError, ValueError) as error:
+        sys.exit(f"cannot use {options.file}: {error}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", nargs="?", help="a CSV file")
+    parser.add_argument("--label", help="its column's name (number, with --no-header); the first")
+    parser.add_argument("--no-header", action="store_true", help="the first line is a sample")
+    parser.add_argument("--sep", default=",", help=r"the separator, such as ';' or '\t'")
+    parser.add_argument("--encoding", default="utf-8")
+    parser.add_argument("--factors", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--batch", type=int, default=1024)
+    parser.add_argument("--lr", type=float, default=0.05, help="of the rows")
+    options = parser.parse_args()
+    if min(options.factors, options.epochs, options.batch, options.lr) <= 0:
+        parser.error("--factors, --epochs, --batch and --lr must be above 0")
+    compare(load_clicks(options), options)
+
+
+if __name__ == "__main__":
+    main()

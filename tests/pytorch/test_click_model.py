@@ -1,0 +1,66 @@
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import ROOT
+
+EXAMPLE = runpy.run_path(str(ROOT / "examples" / "click_model.py"))
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["click_model.py", *map(str, arguments)])
+        EXAMPLE["main"]()
+        return capsys.readouterr().out
+
+    return run
+
+
+def test_generated_clicks_are_learned_better_than_by_hashing_in_equal_memory(run):
+    output = run()
+    assert "generated" in output
+    mean, table, hashed = np.array(re.findall(r"AUC (\S+)  log loss (\S+)", output), float)
+    assert table[0] > hashed[0] > 0.7 > mean[0]
+    assert table[1] < hashed[1] < mean[1]
+    sizes = [int(size.replace(",", "")) for size in re.findall(r"(\S+) bytes", output)]
+    assert sizes[1] == pytest.approx(sizes[0], rel=1e-3)
+
+
+def test_auc_counts_ordered_pairs_and_half_of_the_ties():
+    scores, labels = torch.arange(50.0) % 7, (torch.arange(50) % 3 == 0).float()
+    pairs = scores[labels == 1, None] - scores[labels == 0]
+    assert EXAMPLE["auc"](scores, labels) == pytest.approx(float(pairs.sign().mean() + 1) / 2)
+
+
+def test_a_file_as_people_save_it_gives_the_same_result(run, tmp_path):
+    draws = np.random.default_rng(0).integers(0, 4, (300, 2))
+    lines = [(int(c == 0), u / 2, ["", "NA", "Zürich", "007"][c]) for u, c in draws]
+    (tmp_path / "clean").write_text("".join(f"{y},{u},{c}\n" for y, u, c in lines), "utf-8")
+    messy = "".join(f'{u} ;"{c}"; {bool(y)};\r\n;;;\r\n' for y, u, c in lines)
+    (tmp_path / "messy").write_text("price;city;clicked;\r\n\r\n" + messy, "utf-8-sig")
+    output = run(tmp_path / "clean", "--no-header", "--epochs", 20)
+    assert run(tmp_path / "messy", "--sep", ";", "--label", "clicked", "--epochs", 20) == output
+    assert re.search("sparsetable +AUC 1.0000 .* 8 rows", output)  # a blank is not "NA"
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"y,a\n1,x\n\n2,x\n", "line 4 has the label '2'"),
+        (b"a,y\nx,1\n", "--label"),
+        (b"1,x\n0,x\n", "--no-header"),
+        (b"y;a\n1;x\n", "--sep"),
+        (b"A title\ny,a\n1,x\n", "from its first line on"),
+        (b"y,a\n" + b"1,x\n" * 9, "both labels"),
+        ("y,a\n1,é\n".encode("cp1252"), "--encoding"),
+    ],
+)
+def test_a_file_that_cannot_be_used_gets_the_cause(run, tmp_path, data, message):
+    (tmp_path / "clicks").write_bytes(data)
+    with pytest.raises(SystemExit, match=message):
+        run(tmp_path / "clicks")
