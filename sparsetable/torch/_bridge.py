@@ -18,7 +18,7 @@ _SMALL_BYTES = 64 << 10  # quicker to copy than to find out whether it must be
 
 def uncompiled(function: _Function) -> _Function:
     """Keep torch.compile out of `function` and all that it calls."""
-    return cast(_Function, torch.compiler.disable(function))
+    return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
 
 
 def to_tensor(array: Array) -> Tensor:

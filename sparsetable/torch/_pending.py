@@ -11,11 +11,12 @@ class Pending:
         self.terms: list[Gradient] = []
         self.is_merged = False
         self.is_unscaled = False  # by a GradScaler
+        self.is_averaged = False  # over the ranks
         self.averaged_counts: Array | None = None  # of the first keys, if all ranks have those
         self._later = 0  # keys in all terms but the first
 
     def add(self, term: Gradient) -> None:
-        self.is_merged = self.is_unscaled = False
+        self.is_merged = self.is_unscaled = self.is_averaged = False
         self._later += len(term.keys) + 1 if self.terms else 0
         self.terms.append(term)
         # Memory stays in proportion to the distinct keys, and time to the terms.

@@ -24,7 +24,6 @@ class Replicas:
     def __init__(self, models: list[DistributedDataParallel], groups: list[TableGroup]) -> None:
         self.groups, self.ranks = groups, models[0].process_group
         self.rank, self.size = dist.get_rank(self.ranks), dist.get_world_size(self.ranks)
-        self.is_averaged = False
         self._is_queued = False
         # Torch's collectives want the device that the process group is for.
         self._device = models[0].device
@@ -66,7 +65,7 @@ class Replicas:
                 "Join is not supported with sparsetable modules; give every rank the same number "
                 "of batches, as DistributedSampler does"
             )
-        self.is_averaged = self._is_queued = False
+        self._is_queued = False
         if model.require_backward_grad_sync:  # not under no_sync
             for tensor in _find_tensors(output):  # type: ignore[no-untyped-call]
                 if tensor.grad_fn is not None:
@@ -88,7 +87,15 @@ class Replicas:
         for group, pending, each in zip(self.groups, pendings, all_sizes.T.tolist(), strict=True):
             if max(each) >= 0:
                 group.holder().pending = self._averaged(group, pending, [max(n, 0) for n in each])
-        self.is_averaged = True
+
+    def catch_up(self) -> None:
+        """Average what came under no_sync, or by a way round the wrapper, on any rank."""
+        pendings = [group.pending() for group in self.groups]
+        is_behind = any(pending is not None and not pending.is_averaged for pending in pendings)
+        ranks_behind = torch.tensor([int(is_behind)], device=self._device)
+        dist.all_reduce(ranks_behind, group=self.ranks)
+        if ranks_behind:
+            self.average()
 
     def _averaged(self, group: TableGroup, pending: Pending | None, sizes: list[int]) -> Pending:
         device = group.table._store.device
@@ -103,7 +110,7 @@ class Replicas:
         )
         averaged = Pending(device)
         averaged.add(Gradient(keys, rows, counts=counts))
-        averaged.averaged_counts = averaged.merged().counts
+        averaged.averaged_counts, averaged.is_averaged = averaged.merged().counts, True
         return averaged
 
     def _gather(self, own: Tensor, sizes: list[int]) -> list[Tensor]:

@@ -86,7 +86,7 @@ class SparseOptimizer(Optimizer):
         # Torch's wrapper, for hooks and the profiler, costs as much as a small batch's update.
         return _observed_step(self, closure) if is_observed(self) else self._step(closure)
 
-    step.hooked = True  # which tells torch not to wrap it
+    vars(step)["hooked"] = True  # which tells torch not to wrap it
 
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -94,8 +94,8 @@ class SparseOptimizer(Optimizer):
             with torch.enable_grad():
                 loss = closure()
         replicas = self._replicas
-        if replicas is not None and not replicas.is_averaged:
-            replicas.average()
+        if replicas is not None:
+            replicas.catch_up()
         steps = self._gradients()
         if self.dense is not None or replicas is not None or len(steps) > 1:
             for group, gradient in steps:
@@ -105,7 +105,6 @@ class SparseOptimizer(Optimizer):
                     error.add_note(f"The table is that of {group.name}.")
                     raise
         if replicas is not None:
-            replicas.is_averaged = False
             replicas.wait()
         for group, gradient in steps:
             group.table._apply(gradient if replicas is None else replicas.share(group, gradient))

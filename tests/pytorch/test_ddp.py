@@ -16,7 +16,7 @@ from sparsetable.torch import EmbeddingBag, SparseOptimizer
 from tests.pytorch.twins import KEYS, draw, fit, new_net, with_optimizer
 
 SPLITS = [5, 0, 8, 1]  # of each step's 8 samples, how many rank 0 gets
-HABITS = ["plain", "accumulate", "no_sync", "clip", "scaler", "unused", "bucket_view", "compiled"]
+HABITS = ["aside", "accumulate", "no_sync", "clip", "scaler", "unused", "bucket_view", "compiled"]
 
 
 class Model(nn.Module):
@@ -53,6 +53,8 @@ def train(habit, rank=None):
                 scores = run(keys, habit == "unused")["scores"]
                 loss = (scores - 1).square().sum() / (8 if rank is None else 4)
                 scaler.scale(loss * (1e38 if habit == "scaler" and step == 2 else 1)).backward()
+        if habit == "aside" and rank != 0:  # not through the wrapper, and on one rank only
+            (model.single.layer(KEYS[:9]).square().sum() * (2 if rank else 1)).backward()
         if habit == "clip":
             nn.utils.clip_grad_norm_(run.parameters(), 0.1)
         scaler.step(optimizer)

@@ -255,6 +255,7 @@ def test_dataloader_workers_can_read_a_table_that_the_parent_trains():
         (lambda: with_optimizer(new_net(), torch.optim.LBFGS), TypeError, "LBFGS"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_misuse_is_refused_with_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
