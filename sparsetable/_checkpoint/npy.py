@@ -4,6 +4,7 @@ import math
 import mmap
 import os
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from io import FileIO
 from pathlib import Path
@@ -14,10 +15,11 @@ import xxhash
 from numpy.typing import NDArray
 
 from sparsetable._checkpoint.manifest import CheckpointError, File, damaged
+from sparsetable._checkpoint.progress import Advance
 from sparsetable._store.base import Column
 
-_BLOCK = 512 << 10  # hashed and copied while it is in cache
-_FLUSH = 8 << 20
+# Written whole and aligned, a block can be one huge page of the kernel's cache, and of a mapping.
+_BLOCK = 2 << 20
 
 
 def row_bytes(column: Column) -> int:
@@ -43,30 +45,33 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
 
 class Writer(AbstractContextManager["Writer"]):
     def __init__(self, path: Path, column: Column, rows: int) -> None:
-        self._name, self._rows, self._header = path.name, rows, _header(column, rows)
-        self._hash, self._size, self._flushed = xxhash.xxh3_64(), 0, 0
+        self._name, self._rows, self._size = path.name, rows, 0
+        self._hash, self._pending = xxhash.xxh3_64(), bytearray(_header(column, rows))
         self._file = FileIO(path, "x")
 
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
     def write(self, rows: NDArray[Any]) -> None:
-        if not self._size:
-            self._append(memoryview(self._header))
-        self._append(_bytes_of(np.ascontiguousarray(rows)))
+        data = _bytes_of(np.ascontiguousarray(rows))
+        while len(self._pending) + len(data) >= _BLOCK:
+            room = _BLOCK - len(self._pending)
+            if self._pending:
+                self._pending += data[:room]
+            self._put(memoryview(self._pending) if self._pending else data[:room])
+            self._pending, data = bytearray(), data[room:]
+        self._pending += data
 
-    def _append(self, data: memoryview) -> None:
-        for at in range(0, len(data), _BLOCK):
-            block = data[at : at + _BLOCK]
-            self._hash.update(block)
-            write_all(self._file.fileno(), block)
-            self._size += len(block)
-            if self._size - self._flushed >= _FLUSH and hasattr(os, "posix_fadvise"):
-                # This starts the disk now, so that little is left for fsync to wait for.
-                os.posix_fadvise(self._file.fileno(), self._flushed, 0, os.POSIX_FADV_DONTNEED)
-                self._flushed = self._size
+    def _put(self, block: memoryview) -> None:
+        self._hash.update(block)
+        write_all(self._file.fileno(), block)
+        if hasattr(os, "posix_fadvise") and len(block) == _BLOCK:
+            # This starts the disk now, so that little is left for fsync to wait for.
+            os.posix_fadvise(self._file.fileno(), self._size, _BLOCK, os.POSIX_FADV_DONTNEED)
+        self._size += len(block)
 
     def finish(self) -> File:
+        self._put(memoryview(self._pending))
         os.fsync(self._file.fileno())
         return File(self._name, self._rows, self._size, self._hash.hexdigest())
 
@@ -77,7 +82,7 @@ class Reader(AbstractContextManager["Reader"]):
     def __init__(self, folder: Path, entry: File, column: Column) -> None:
         self._path, self._entry, self._column = folder / entry.name, entry, column
         self._header = header = _header(column, entry.rows)
-        self._hash, self._left = xxhash.xxh3_64(header), entry.rows
+        self._hash, self._at, self._left = xxhash.xxh3_64(header), len(header), entry.rows
         try:
             self._file = FileIO(self._path)
         except (FileNotFoundError, IsADirectoryError):
@@ -98,21 +103,32 @@ class Reader(AbstractContextManager["Reader"]):
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
-    def read(self, rows: int) -> NDArray[Any]:
+    def read(self, rows: int, advance: Advance) -> NDArray[Any]:
         """Up to `rows` more rows. Reading the last ones checks the checksum."""
         out = np.empty((min(rows, self._left), *self._column.shape), self._column.dtype)
-        self.read_into(out)
+        self.read_into(out, advance)
         return out
 
-    def read_into(self, out: NDArray[Any]) -> None:
-        data = _bytes_of(out)
-        while data:
-            count = self._file.readinto(data[:_BLOCK])
-            if not count:
-                raise damaged(self._path, "it was cut while it was being read")
-            self._hash.update(data[:count])
-            data = data[count:]
-        self._left -= len(out)
+    def read_into(self, out: NDArray[Any], advance: Advance, threads: int = 1) -> None:
+        data, start = _bytes_of(out), self._at
+
+        def fetch(at: int) -> memoryview:
+            block, done = data[at : at + _BLOCK], 0
+            while done < len(block):
+                count = os.preadv(self._file.fileno(), [block[done:]], start + at + done)
+                if not count:
+                    raise damaged(self._path, "it was cut while it was being read")
+                done += count
+            return block
+
+        starts, pool = range(0, len(data), _BLOCK), ThreadPoolExecutor(threads)
+        try:
+            for block in (pool.map if threads > 1 and len(starts) > 2 else map)(fetch, starts):
+                self._hash.update(block)
+                advance(len(block))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        self._at, self._left = start + len(data), self._left - len(out)
         if not self._left and self._hash.hexdigest() != self._entry.xxh3:
             raise damaged(self._path, "its checksum does not match")
 

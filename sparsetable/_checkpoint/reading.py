@@ -30,6 +30,7 @@ from sparsetable._checkpoint.parts import (
 from sparsetable._checkpoint.progress import Advance, progress
 from sparsetable._store import get_device
 from sparsetable._store.base import Array, Chunk, Column
+from sparsetable._store.cpu.runtime import get_num_threads
 from sparsetable._store.local import LocalStore
 
 _Result = TypeVar("_Result")
@@ -104,9 +105,27 @@ class Files(ExitStack):
     def open(self, file: File) -> Reader:
         return self._ahead.pop(file, None) or Reader(self._folder, file, self.kinds[file])
 
-    def edits(self, advance: Advance) -> Iterator[Edit]:
+    def fill(self, name: str, advance: Advance) -> None:
+        """Read the full save's rows for one store straight into it."""
+        pieces = [piece for store, piece in self._saves[0].pieces() if store == name]
+
+        def write(columns: Chunk) -> None:
+            at = 0
+            for piece in pieces:
+                for column, file in piece.columns.items():
+                    with self.open(file) as reader:
+                        rows = columns[column][at : at + file.rows]
+                        reader.read_into(rows, advance, get_num_threads())
+                at += piece.rows
+
+        rows = sum(piece.rows for piece in pieces)
+        if not self._stores[name].fill(rows, self._columns[name], write):
+            keys = next(piece.columns["keys"] for piece in pieces if piece.rows)
+            raise damaged(self._folder / keys.name, "its save holds a key twice")
+
+    def edits(self, advance: Advance, start: int = 0) -> Iterator[Edit]:
         """The saves, chunk by chunk. A file's checksum is checked only with its last chunk."""
-        for name, piece in (item for save in self._saves for item in save.pieces()):
+        for name, piece in (item for save in self._saves[start:] for item in save.pieces()):
             for files in {"erased": piece.erased} if piece.erased else {}, piece.columns:
                 for chunk in self._chunks(files, advance):
                     store = self._stores[name]
@@ -117,9 +136,7 @@ class Files(ExitStack):
         with ExitStack() as stack:
             readers = {name: stack.enter_context(self.open(file)) for name, file in files.items()}
             for _ in range(0, max((file.rows for file in files.values()), default=0), size):
-                chunk = {name: reader.read(size) for name, reader in readers.items()}
-                advance(sum(array.nbytes for array in chunk.values()))
-                yield chunk
+                yield {name: reader.read(size, advance) for name, reader in readers.items()}
 
 
 def reading(label: str, manifest: Manifest, saves: Sequence[Save]) -> Any:
@@ -136,9 +153,9 @@ def read_into(
     saves = manifest.saves
     with Files(table, manifest, saves) as files, reading("loading", manifest, saves) as advance:
         if keep is None:
-            for name, store in stores_of(table).items():
-                store.reserve(sum(piece.rows for n, piece in saves[0].pieces() if n == name))
-        for store, chunk in files.edits(advance):
+            for name in stores_of(table, manifest.state):
+                files.fill(name, advance)
+        for store, chunk in files.edits(advance, start=int(keep is None)):
             if keep is not None and "keys" in chunk:
                 kept = keep(chunk["keys"])
                 chunk = {name: column[kept] for name, column in chunk.items()}
@@ -157,7 +174,7 @@ def check(table: Table, manifest: Manifest) -> None:
         with Reader(manifest.folder, index, BUCKETS) as reader:
             size = chunk_rows({"index": BUCKETS})
             for _ in range(0, index.rows, size):
-                reader.read(size)
+                reader.read(size, lambda nbytes: None)
 
 
 def is_mappable(table: Table, manifest: Manifest) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar, Self
 
 import numpy as np
@@ -46,6 +46,13 @@ class LocalStore(Store):
     @abstractmethod
     def _changed(self) -> Array:
         """A view of the bytes that writes set to 0xFF. The first call starts that."""
+
+    @abstractmethod
+    def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
+        """`restore` for an empty store, without a copy: `write` fills in these columns, on the host.
+
+        Returns False if a key repeats. Then, as after an error, the store is of no use.
+        """
 
     @abstractmethod
     def export_index(self) -> tuple[Array, dict[str, int]]:

@@ -11,6 +11,8 @@ import math
 
 from sparsetable._store.base import MAX_ROWS, absent_error
 
+include "build.pxi"
+
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
 STATE_NUMBERS = (STATE, STATE + 1)
@@ -282,9 +284,21 @@ cdef class Core:
         """Rebuild the index for `rows`, if it is over `tolerance` times the size that they need."""
         self.require_writable()
         if self.table.index.size > tolerance * size_for(rows):
-            self.adopt_index(new_index(rows), 0, 0)
-            with nogil:
-                place_all(&self.table.index, keys_of(&self.table), self.table.size)
+            self._reindex(rows)
+
+    def _reindex(self, Py_ssize_t rows):
+        """Index the keys anew, with room for `rows`. False if one repeats."""
+        cdef Index index
+        buckets = index_of(&self.table, rows, &index)
+        if buckets is not None:
+            self.adopt_index(buckets, 0, 0)
+        return buckets is not None
+
+    def _expose(self, Py_ssize_t rows):
+        """Give an empty table slots for the caller to fill in and then index."""
+        self._resize(rows, 0)
+        self.table.size = rows
+        self.version += 1
 
     def _empty(self):
         self.require_writable()
@@ -334,17 +348,13 @@ cdef class Core:
 
     # ---- Mapped files. A change to Bucket, hash_of or home needs a new INDEX_VERSION.
 
-    def _index(self, Py_ssize_t budget):
+    def _index(self, uint64_t budget):
         """The buckets and their numbers: new ones if most are spare and `budget` bytes will do."""
         cdef Index index = self.table.index
         cdef Buffer buckets = self.buckets
         cdef uint64_t size = size_for(self.table.size)
-        if index.size > 2 * size and <Py_ssize_t>(size * sizeof(Bucket)) <= budget:
-            buckets = new_index(self.table.size)
-            index.buckets, index.cursor = <Bucket*>buckets.data, 0
-            index.size = index.old_size = size
-            with nogil:
-                place_all(&index, keys_of(&self.table), self.table.size)
+        if 2 * size < index.size and size * sizeof(Bucket) <= budget and not self.is_borrowed:
+            buckets = index_of(&self.table, self.table.size, &index)
         return buckets, dict(seed=index.seed, old_size=index.old_size, cursor=index.cursor)
 
     def _borrow_index(self, buckets, uint64_t seed, old_size, uint64_t cursor):
@@ -364,3 +374,11 @@ cdef class Core:
 
 cdef Buffer new_index(Py_ssize_t rows):
     return new_buffer((size_for(rows) + SPARE) * sizeof(Bucket), HUGE_PAGE)
+
+
+cdef Buffer index_of(const Table* table, Py_ssize_t rows, Index* index):
+    """New buckets for the table's keys, which `index` describes; None if a key repeats."""
+    cdef Buffer buckets = new_index(rows)
+    index.buckets, index.seed, index.cursor = <Bucket*>buckets.data, table.index.seed, 0
+    index.size = index.old_size = size_for(rows)
+    return buckets if build_index(index, keys_of(table), table.size) else None

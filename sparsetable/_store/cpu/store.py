@@ -1,6 +1,7 @@
 """The store that keeps its rows in this process's memory."""
 
 import math
+from collections.abc import Callable, Iterable
 from typing import Self
 
 import numpy as np
@@ -73,10 +74,28 @@ class CpuStore(kernels.Core, LocalStore):
         return erased
 
     def restore(self, chunk: Chunk) -> None:
-        for name in chunk.keys() & self._states.keys():
-            largest = kernels.largest(chunk[name].reshape(1, chunk[name].size))
-            self._state_bound = max(self._state_bound, largest)
+        self._raise_state_bound(chunk)
         super().restore(chunk)
+
+    def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
+        self._expose(rows)
+        chunk = {name: self.column(name) for name in names}
+        write(chunk)
+        if self.layout.counted and "usage" not in chunk:
+            self.column("usage")[:] = self._first_usage()
+        if self.layout.first is not None:
+            self._value_bound = max(self._value_bound, kernels.largest(self._matrix("values")))
+        self._raise_state_bound(chunk)
+        return self._reindex(rows)
+
+    def _raise_state_bound(self, chunk: Chunk) -> None:
+        for name in chunk.keys() & self._states.keys():
+            rows = chunk[name].reshape(len(chunk[name]), math.prod(self.columns[name].shape))
+            self._state_bound = max(self._state_bound, kernels.largest(rows))
+
+    def _first_usage(self) -> np.uint64:
+        """That of a row which was written once, now."""
+        return np.uint64(self.step << COUNT_BITS | 1)
 
     def check(self, gradient: Gradient, rule: Rule) -> None:
         self.require_writable()
@@ -153,9 +172,8 @@ class CpuStore(kernels.Core, LocalStore):
             buckets, numbers = index
             self._borrow_index(buckets, numbers["seed"], numbers["old_size"], numbers["cursor"])
         self._borrow(size, {self._number(name): array for name, array in columns.items()})
-        if self.layout.counted and "usage" not in columns:  # as a write now would leave it
-            usage = np.uint64(self.step << COUNT_BITS | 1)
-            self._stand_ins = {"usage": np.broadcast_to(usage, size)}
+        if self.layout.counted and "usage" not in columns:
+            self._stand_ins = {"usage": np.broadcast_to(self._first_usage(), size)}
 
     def swap(self, other: Self) -> None:
         self._swap(other)

@@ -1,0 +1,115 @@
+# Building an index at once, for keys that are already in their slots.
+#
+# Each thread owns a stretch of the buckets. It hashes all the keys, which costs little beside a
+# cache miss, and places those whose homes are in its stretch.
+
+from cpython.pystate cimport PyThreadState
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from sparsetable._store.cpu.intrinsics cimport prefetch_to_write
+from sparsetable._store.cpu.threads cimport release_gil, restore_gil, run, threads_for
+
+
+cdef enum:
+    MAX_BUILDERS = 8
+
+
+cdef struct Stretch:
+    bint repeats  # some key is in two slots
+    Py_ssize_t spilled
+    uint32_t spills[LONGEST_RUN * ENTRIES]  # the slots that found no room before its end
+
+
+cdef struct Build:
+    Index index
+    const int64_t* keys
+    Py_ssize_t n, tasks
+    Scratch stretches
+
+
+cdef void build_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
+    cdef Build job = (<Build*>context)[0]
+    cdef Stretch* stretch = <Stretch*>share_of(job.stretches, task)
+    cdef uint64_t first = job.index.size * task // job.tasks
+    cdef uint64_t homes = job.index.size * (task + 1) // job.tasks - first
+    cdef uint64_t hashes[CHUNK]
+    cdef Bucket* at[CHUNK + AHEAD]
+    cdef uint32_t slots[CHUNK]
+    cdef uint64_t hash, bucket
+    cdef Py_ssize_t i, n, own, chunk
+    stretch.repeats, stretch.spilled = False, 0
+    for chunk in range(pieces(job.n, CHUNK)):
+        n, own = min(<Py_ssize_t>CHUNK, job.n - chunk * CHUNK), 0
+        for i in range(n):
+            hashes[i] = hash_of(job.index.seed, job.keys[chunk * CHUNK + i])
+        for i in range(n):
+            hash = hashes[i]
+            bucket = multiply_high(hash, job.index.size)
+            hashes[own], at[own], slots[own] = hash, job.index.buckets + bucket, chunk * CHUNK + i
+            own += bucket - first < homes
+        while own:
+            own = place_round(stretch, job.index.buckets + first + homes, hashes, at, slots, own)
+
+
+cdef inline Py_ssize_t place_round(
+    Stretch* stretch, const Bucket* end, uint64_t* hashes, Bucket** at, uint32_t* slots,
+    Py_ssize_t n,
+) noexcept nogil:
+    """Try each entry's bucket. Those that find it full move to the front, to try the next."""
+    cdef Bucket nowhere
+    cdef Bucket* bucket
+    cdef Bucket* target
+    cdef uint64_t hash
+    cdef uint32_t slot, entry
+    cdef unsigned repeats = 0
+    cdef bint full
+    cdef Py_ssize_t i, waiting = 0
+    for i in range(min(n, <Py_ssize_t>AHEAD)):
+        prefetch_to_write(at[i])
+    for i in range(AHEAD):
+        at[n + i] = at[0]
+    for i in range(n):
+        prefetch_to_write(at[i + AHEAD])
+        bucket, hash, slot = at[i], hashes[i], slots[i]
+        if bucket == end:
+            # Only repeats can fill the list.
+            repeats |= stretch.spilled == LONGEST_RUN * ENTRIES
+            stretch.spilled %= LONGEST_RUN * ENTRIES
+            stretch.spills[stretch.spilled] = slot
+            stretch.spilled += 1
+            continue
+        repeats |= matches(bucket, hash)
+        full = bucket.count == ENTRIES
+        entry = bucket.count & (full - 1)
+        target = &nowhere if full else bucket
+        target.hashes[entry], target.slots[entry], target.count = hash, slot, entry + 1
+        prefetch_to_write(bucket + full)
+        at[waiting], hashes[waiting], slots[waiting] = bucket + 1, hash, slot
+        waiting += full
+    if repeats:
+        stretch.repeats = True
+    return 0 if stretch.repeats else waiting
+
+
+cdef bint build_index(const Index* index, const int64_t* keys, Py_ssize_t n) except -1:
+    """Fill an empty index: keys[i] gets slot i. False, and no use, if a key repeats."""
+    cdef Build job
+    cdef Stretch* stretch
+    cdef uint64_t hash
+    cdef Py_ssize_t task, i
+    job.index, job.keys, job.n = index[0], keys, n
+    job.tasks = min(threads_for(n * LINE), <int>MAX_BUILDERS)
+    _memory = new_scratch(&job.stretches, sizeof(Stretch), job.tasks)
+    cdef PyThreadState* state = release_gil(n * LINE)
+    run(build_task, &job, job.tasks, job.tasks)
+    restore_gil(state)
+    for task in range(job.tasks):
+        stretch = <Stretch*>share_of(job.stretches, task)
+        if stretch.repeats:
+            return False
+        for i in range(stretch.spilled):
+            hash = hash_of(index.seed, keys[stretch.spills[i]])
+            if matches(locate(index, hash), hash):
+                return False
+            place(index, hash, stretch.spills[i])
+    return True
