@@ -129,7 +129,7 @@ class Saving:
     def _extends(self, previous: Manifest) -> bool:
         base, *deltas = previous.saves
         outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) > base.size
-        return previous.state == self._state and not outgrown
+        return previous.state == self._state and not outgrown and _has_files(previous)
 
     def commit(
         self, order: Order, settings: dict[str, Any], metadata: Any, parts: list[Part]
@@ -153,8 +153,14 @@ class Saving:
         _sync(self._folder)
         self._draft = draft
         os.replace(draft, manifest.path)
-        _sync(self._folder)
         _sweep(self._folder, manifest)
+
+
+def _has_files(manifest: Manifest) -> bool:
+    try:
+        return all((manifest.folder / f.name).stat().st_size == f.size for f in manifest.files())
+    except FileNotFoundError:
+        return False
 
 
 def _make(folder: Path) -> None:
@@ -173,7 +179,8 @@ def _sync(folder: Path) -> None:
 
 
 def _sweep(folder: Path, manifest: Manifest | None) -> None:
-    """Remove the files of ours that `manifest` does not list."""
+    """Make sure that `manifest` is on disk, and remove the files of ours that it does not list."""
+    _sync(folder)
     needed = {file.name for file in manifest.files()} if manifest else set()
     _remove(folder, lambda name: name not in needed)
 

@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,12 @@ class ForeignFileError(CheckpointError):
     """Another program's file has the manifest's name."""
 
 
-def damaged(path: Path, fault: object) -> CheckpointError:
-    return CheckpointError(f"{path} is damaged: {fault}. Restore the checkpoint from a copy.")
+def damaged(path: Path, fault: str | None) -> CheckpointError:
+    """With no fault, the file is missing."""
+    remedy = "Restore the checkpoint from a copy"
+    if path.name.endswith("-index.npy"):
+        remedy = f"No row is lost: `sparsetable compact {path.parent}` rebuilds it"
+    return CheckpointError(f"{path} is {f'damaged: {fault}' if fault else 'missing'}. {remedy}.")
 
 
 @dataclass(frozen=True)
@@ -70,20 +75,19 @@ class Save:
         for part in self.parts:
             yield from part.stores.items()
 
-    def files(self, index: bool = True) -> Iterator[File]:
+    def files(self) -> Iterator[File]:
+        """Those that hold the table, which an index does not."""
         for _, piece in self.pieces():
-            files = *piece.columns.values(), piece.erased, piece.index if index else None
-            yield from filter(None, files)
+            yield from filter(None, (*piece.columns.values(), piece.erased))
 
     @property
     def size(self) -> int:
-        """The bytes that a load reads."""
-        return sum(file.size for file in self.files(index=False))
+        return sum(file.size for file in self.files())
 
 
 @dataclass(frozen=True)
 class Manifest:
-    folder: Path = field(repr=False)
+    folder: Path
     writer: str
     state: bool
     settings: dict[str, Any]
@@ -98,8 +102,11 @@ class Manifest:
     def path(self) -> Path:
         return self.folder / MANIFEST
 
+    def indexes(self) -> list[File]:
+        return [piece.index for save in self.saves for _, piece in save.pieces() if piece.index]
+
     def files(self) -> list[File]:
-        return [file for save in self.saves for file in save.files()]
+        return [file for save in self.saves for file in save.files()] + self.indexes()
 
 
 def as_metadata(value: Any) -> Any:
@@ -141,7 +148,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(path, f"it is not JSON ({error})") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ForeignFileError(f"{path} is not sparsetable's manifest. Name another folder.")
-    try:
+    with blaming(path):
         if whole_number("version", document["version"], 1) > VERSION:
             raise CheckpointError(
                 f"{path} is of format version {document['version']}, newer than the {VERSION} "
@@ -150,12 +157,17 @@ def read_manifest(folder: Path) -> Manifest:
         if document.pop("xxh3") != _checksum(document):
             raise ValueError("its checksum does not match")
         return _parse(folder, document)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise damaged(path, explained(error)) from None
 
 
-def explained(error: Exception) -> str:
-    return f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+@contextmanager
+def blaming(path: Path) -> Iterator[None]:
+    """For code that takes values from a manifest, and raises as it would at a caller's."""
+    try:
+        yield
+    except KeyError as error:
+        raise damaged(path, f"it lacks {error}") from None
+    except (AttributeError, OverflowError, TypeError, ValueError) as error:
+        raise damaged(path, str(error).rstrip(".")) from None
 
 
 def _parse(folder: Path, document: dict[str, Any]) -> Manifest:
@@ -172,6 +184,8 @@ def _parse(folder: Path, document: dict[str, Any]) -> Manifest:
     )
     if not manifest.saves or not all(save.parts for save in manifest.saves):
         raise ValueError("it lists no save, or one without parts")
+    if any(piece.rows != piece.total or piece.erased for _, piece in manifest.saves[0].pieces()):
+        raise ValueError("its first save is not a full one")
     names = [file.name for file in manifest.files()]
     if len(set(names)) < len(names):
         raise ValueError("it lists a file twice")
@@ -195,4 +209,4 @@ def _file(file: dict[str, Any]) -> File:
     if not OUR_NAME.fullmatch(file["name"]):
         raise ValueError(f"{file['name']!r} is not the name of a checkpoint's file")
     rows, size = whole_number("rows", file["rows"], 1), whole_number("size", file["size"])
-    return File(file["name"], rows, size, file["xxh3"])
+    return File(file["name"], rows, size, instance_of("xxh3", file["xxh3"], str))

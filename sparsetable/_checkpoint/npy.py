@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sparsetable._checkpoint.manifest import CheckpointError, File, damaged
+from sparsetable._checkpoint.manifest import File, damaged
 from sparsetable._checkpoint.progress import Advance
 from sparsetable._store.base import Column
 
@@ -86,19 +86,18 @@ class Reader(AbstractContextManager["Reader"]):
         try:
             self._file = FileIO(self._path)
         except (FileNotFoundError, IsADirectoryError):
-            raise CheckpointError(
-                f"{self._path} is missing. Restore the checkpoint from a copy."
-            ) from None
-        size = os.fstat(self._file.fileno()).st_size
-        expected = len(header) + entry.rows * row_bytes(column)
-        if size != expected or self._file.read(len(header)) != header:
+            raise damaged(self._path, None) from None
+        if fault := self._fault():
             self._file.close()
-            raise damaged(
-                self._path,
-                f"it has {size:,} bytes, not {expected:,}"
-                if size != expected
-                else f"its header is not that of {entry.rows:,} rows of {column.dtype}",
-            )
+            raise damaged(self._path, fault)
+
+    def _fault(self) -> str | None:
+        size, rows = os.fstat(self._file.fileno()).st_size, self._entry.rows
+        if size != (expected := len(self._header) + rows * row_bytes(self._column)):
+            return f"it has {size:,} bytes, not {expected:,}"
+        if self._file.read(len(self._header)) != self._header:
+            return f"its header is not that of {rows:,} rows of {self._column.dtype}"
+        return None
 
     def __exit__(self, *error: object) -> None:
         self._file.close()
@@ -121,16 +120,25 @@ class Reader(AbstractContextManager["Reader"]):
                 done += count
             return block
 
-        starts, pool = range(0, len(data), _BLOCK), ThreadPoolExecutor(threads)
+        starts = range(0, len(data), _BLOCK)
+        pool = ThreadPoolExecutor(threads) if threads > 1 and len(starts) > 2 else None
         try:
-            for block in (pool.map if threads > 1 and len(starts) > 2 else map)(fetch, starts):
+            for block in pool.map(fetch, starts) if pool else map(fetch, starts):
                 self._hash.update(block)
                 advance(len(block))
         finally:
-            pool.shutdown(cancel_futures=True)
+            if pool:
+                pool.shutdown(cancel_futures=True)
         self._at, self._left = start + len(data), self._left - len(out)
         if not self._left and self._hash.hexdigest() != self._entry.xxh3:
             raise damaged(self._path, "its checksum does not match")
+
+    def check(self, advance: Advance) -> None:
+        """Read all the rows, for their checksum alone."""
+        rows = min(self._left, 1 + _BLOCK // row_bytes(self._column))
+        buffer = np.empty((rows, *self._column.shape), self._column.dtype)
+        while self._left:
+            self.read_into(buffer[: self._left], advance)
 
     def map(self) -> NDArray[Any]:
         """All the rows, read-only and unchecked. They outlive this reader, and the file's name."""

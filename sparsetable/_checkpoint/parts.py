@@ -13,7 +13,7 @@ from sparsetable._checkpoint.progress import Advance, progress
 from sparsetable._store.base import Chunk, Column, Store
 from sparsetable._store.local import LocalStore
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 12 << 20
 KEYS = Column((), np.dtype(np.int64))
 BUCKETS = Column((64,), np.dtype(np.uint8))
 

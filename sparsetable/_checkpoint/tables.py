@@ -6,15 +6,21 @@ from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from sparsetable._checkpoint.folder import Lineage, PathLike, Saving
-from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save, as_metadata
+from sparsetable._checkpoint.manifest import (
+    CheckpointError,
+    Manifest,
+    Save,
+    as_metadata,
+    read_manifest,
+)
 from sparsetable._checkpoint.parts import Table, can_follow, settle, stores_of, track, write_part
 from sparsetable._checkpoint.reading import (
     Edit,
     Files,
+    check_indexes,
     configured,
     map_into,
     read_into,
-    reading,
     with_newest,
 )
 
@@ -84,16 +90,21 @@ def save(table: WholeTable, path: PathLike, metadata: Any, **options: bool) -> N
 
 def load(kind: type[_Table], manifest: Manifest, device: Any, mmap: bool) -> _Table:
     table = configured(kind, manifest, device)
-    (map_into if mmap else read_into)(table, manifest)
+    if mmap:
+        map_into(table, manifest)
+    else:
+        check_indexes(manifest)  # it is rebuilt, but damage to any file is worth knowing of
+        read_into(table, manifest)
     _came_from(table, manifest)
     return table
 
 
-def compact(path: PathLike, read: Callable[[Manifest], Table]) -> None:
-    with_newest(path, lambda manifest: None)  # so that no folder is made where there is none
+def compact(path: PathLike, empty: Callable[[Manifest], Table]) -> None:
+    read_manifest(Path(path))  # so that no folder is made where there is none
     with Saving(path, Lineage(), overwrite=True) as saving:
-        manifest = with_newest(path, lambda manifest: manifest)
-        part = write_part(read(manifest), replace(saving.order, state=manifest.state), index=True)
+        manifest = read_manifest(saving.order.folder)
+        read_into(table := empty(manifest), manifest)
+        part = write_part(table, replace(saving.order, state=manifest.state), index=True)
         # Under the same id and writer, so that trainers and replicas carry on.
         saving.publish(replace(manifest, saves=[Save(manifest.id, [part])]))
 
@@ -146,8 +157,8 @@ def _catch_up(table: WholeTable, source: Source, manifest: Manifest) -> bool:
 
 def _apply_deltas(table: _Table, fresh: _Table, manifest: Manifest, saves: list[Save]) -> None:
     """Readers wait only while the rows go in: all is read and checked before."""
-    with Files(table, manifest, saves) as files, reading("reading", manifest, saves) as advance:
-        edits = list(files.edits(advance))
+    with Files(table, manifest, saves, "reading") as files:
+        edits = list(files.edits(saves))
     undo = [step for edit in edits for step in _undoing(edit)]
     with table._store.lock.writing:
         try:
@@ -164,8 +175,7 @@ def _apply_deltas(table: _Table, fresh: _Table, manifest: Manifest, saves: list[
 
 def _undoing(edit: Edit) -> tuple[Edit, Edit]:
     """What gives the keys of `edit` the rows that they have now."""
-    store, chunk = edit
-    keys = chunk["erased" if "erased" in chunk else "keys"]
+    store, keys, _ = edit
     found = store.has(keys)
-    rows = store.gather(keys[found], list(store.columns))
-    return Edit(store, {"erased": keys[~found]}), Edit(store, rows)
+    rows = store.gather(keys[found], [name for name in store.columns if name != "keys"])
+    return Edit(store, keys[~found]), Edit(store, keys[found], rows)

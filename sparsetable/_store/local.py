@@ -30,6 +30,7 @@ class LocalStore(Store):
     changes: Changes
     version: int  # grows with every write
     is_borrowed: bool
+    _has_changed = False
 
     @abstractmethod
     def column(self, name: str) -> Array:
@@ -44,12 +45,16 @@ class LocalStore(Store):
         """The slots whose usage, rotated right by `bits`, is at most `ceiling`; and those ranks."""
 
     @abstractmethod
+    def _add_changed(self) -> None:
+        """From now on keep a byte for each row, zero at first, which every write sets to 0xFF."""
+
+    @abstractmethod
     def _changed(self) -> Array:
-        """A view of the bytes that writes set to 0xFF. The first call starts that."""
+        """A view of those bytes."""
 
     @abstractmethod
     def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
-        """`restore` for an empty store, without a copy: `write` fills in these columns, on the host.
+        """`restore` for an empty store, without a copy: `write` fills these columns, on the host.
 
         Returns False if a key repeats. Then, as after an error, the store is of no use.
         """
@@ -102,8 +107,13 @@ class LocalStore(Store):
 
     def mark(self, name: str, rows: int, instead_of: str | None = None) -> None:
         """Record changes from now on, until more keys were erased than `rows`, or than are left."""
-        changed = self._changed()
-        changed &= 0xFF ^ self.changes.mark(name, self.removals, rows, instead_of)
+        is_first = not self._has_changed
+        if is_first:
+            self._add_changed()
+            self._has_changed = True
+        bit = self.changes.mark(name, self.removals, rows, instead_of)
+        if not is_first:
+            self._changed()[:] &= 0xFF ^ bit
 
     def tracks(self, name: str | None) -> bool:
         return self.changes.tracks(name, self.removals)
@@ -138,7 +148,7 @@ class LocalStore(Store):
     def halve_counts(self) -> None:
         """Halve every count, rounding up."""
         usage = self.column("usage")
-        changed = self._changed() if self.changes.names() else None
+        changed = self._changed() if self._has_changed else None
         for at in range(0, len(usage), _SCAN_ROWS):
             part = usage[at : at + _SCAN_ROWS]
             loss = (part & MAX_COUNT) >> 1

@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsetable._checkpoint import CheckpointError, Manifest, configured, tables, with_newest
 from sparsetable._checkpoint.folder import PathLike
-from sparsetable._checkpoint.reading import check, is_mappable
+from sparsetable._checkpoint.reading import Files, check_indexes, is_mappable
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.table import SparseTable
 
@@ -15,6 +15,10 @@ def _kind(manifest: Manifest) -> type[SparseTable]:
         if kind.__name__ == name:
             return kind
     raise CheckpointError(f"{manifest.path} holds an unknown {name!r}. Upgrade sparsetable.")
+
+
+def _empty(manifest: Manifest) -> SparseTable:
+    return configured(_kind(manifest), manifest)
 
 
 def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
@@ -43,7 +47,9 @@ def verify(path: PathLike) -> dict[str, Any]:
     """
 
     def read(manifest: Manifest) -> dict[str, Any]:
-        check(configured(_kind(manifest), manifest), manifest)
+        check_indexes(manifest)
+        with Files(_empty(manifest), manifest, manifest.saves, "verifying") as files:
+            files.check()
         return _summary(manifest)
 
     return with_newest(path, read)
@@ -54,7 +60,7 @@ def compact(path: PathLike) -> None:
 
     The table is in memory meanwhile. Tables that save to the folder, or refresh from it, carry on.
     """
-    tables.compact(path, lambda manifest: tables.load(_kind(manifest), manifest, "cpu", False))
+    tables.compact(path, _empty)
 
 
 def _summary(manifest: Manifest) -> dict[str, Any]:
@@ -67,5 +73,5 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
         "deltas": len(manifest.saves) - 1,
         "shards": len(newest.parts),
         "bytes": sum(file.size for file in manifest.files()),
-        "mappable": is_mappable(configured(_kind(manifest), manifest), manifest),
+        "mappable": is_mappable(_empty(manifest), manifest),
     }

@@ -296,9 +296,11 @@ cdef class Core:
 
     def _expose(self, Py_ssize_t rows):
         """Give an empty table slots for the caller to fill in and then index."""
+        self._empty()
+        # All its pages are about to be touched, and small ones would take five times as long.
+        self.adopt(KEYS, new_buffer(0, 2 * HUGE_PAGE))
         self._resize(rows, 0)
         self.table.size = rows
-        self.version += 1
 
     def _empty(self):
         self.require_writable()
@@ -329,9 +331,6 @@ cdef class Core:
 
     def _memory(self, int column):
         return self.buffers[column]
-
-    def _has_column(self, int column):
-        return self.table.columns[column].stride > 0
 
     def _swap(self, Core other not None):
         cdef Table table = self.table

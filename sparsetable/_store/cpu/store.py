@@ -49,10 +49,10 @@ class CpuStore(kernels.Core, LocalStore):
         flat = np.frombuffer(memory, dtype, count) if count else np.empty(0, dtype)
         return flat.reshape(len(self), *shape)
 
+    def _add_changed(self) -> None:
+        self._set_columns({self._number("changed"): (1, 0.0)})
+
     def _changed(self) -> Array:
-        number = self._number("changed")
-        if not self._has_column(number):
-            self._set_columns({number: (1, 0.0)})
         return self._view("changed", CHANGED)
 
     def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:

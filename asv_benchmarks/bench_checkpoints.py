@@ -1,0 +1,89 @@
+"""Saving, loading, mapping and refreshing."""
+
+import tracemalloc
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import sparsetable as st
+
+from .workload import BATCH, DRAWS, ROWS, WIDTHS, filled, key_batches, random_keys, random_rows
+
+
+class _Saved:
+    params: Any = WIDTHS
+    param_names: tuple[str, ...] = ("width",)
+
+    def setup(self, width: int, draw: str = "uniform") -> None:
+        keys, self.directory = random_keys(ROWS), TemporaryDirectory()
+        self.table = filled(st.EmbeddingTable(width, optimizer=st.optim.RowwiseAdagrad()), keys)
+        self.batches, self.gradient = key_batches(keys, draw), random_rows(BATCH, width)
+        self.folder = Path(self.directory.name)
+        self.table.save(self.folder)
+
+    def teardown(self, *_: Any) -> None:
+        self.directory.cleanup()
+
+    def step(self) -> None:
+        self.table.update(next(self.batches), self.gradient)
+
+
+class Full(_Saved):
+    def time_save(self, _: int) -> None:
+        self.table.save(self.folder)
+
+    def time_load(self, _: int) -> None:
+        st.load(self.folder)
+
+    def time_verify(self, _: int) -> None:
+        st.io.verify(self.folder)
+
+    def time_mapped_open(self, _: int) -> None:
+        st.load(self.folder, mmap=True)
+
+    def time_step_with_changes_recorded(self, _: int) -> None:
+        self.step()
+
+    def track_extra_bytes_of_a_save(self, _: int) -> int:
+        """The worse of a full save and a delta of every row."""
+        self.table.touch(self.table.keys())
+        tracemalloc.start()
+        for incremental in True, False:
+            self.table.save(self.folder, incremental=incremental)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak
+
+
+class Deltas(_Saved):
+    number, repeat, warmup_time = 1, 3, 0  # a call uses up what `setup` prepared
+
+    def setup(self, width: int, draw: str = "uniform") -> None:
+        super().setup(width)
+        self.replica = st.load(self.folder)
+        self.step()
+        self.table.save(self.folder, incremental=True)
+        self.step()
+
+    def time_save(self, _: int) -> None:
+        self.table.save(self.folder, incremental=True)
+
+    def time_refresh(self, _: int) -> None:
+        self.replica.refresh()
+
+    def track_bytes_a_key_of_one_step(self, _: int) -> float:
+        before = st.io.info(self.folder)["bytes"]
+        self.table.save(self.folder, incremental=True)
+        return (st.io.info(self.folder)["bytes"] - before) / BATCH
+
+
+class Mapped(_Saved):
+    params, param_names = (WIDTHS, DRAWS), ("width", "draw")
+
+    def setup(self, width: int, draw: str = "uniform") -> None:
+        super().setup(width, draw)
+        self.mapped = st.load(self.folder, mmap=True)
+        self.mapped.lookup(self.table.keys())
+
+    def time_lookup(self, *_: Any) -> None:
+        self.mapped.lookup(next(self.batches))
