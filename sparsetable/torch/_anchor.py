@@ -27,7 +27,8 @@ from sparsetable.torch._bridge import (
 )
 from sparsetable.torch._pending import Pending
 
-_AUTOGRADS_GRAD: Any = Tensor.grad
+_AUTOGRADS_GRAD: Any = Tensor.grad  # the attribute that Anchor.grad hides from Python
+_ToTerm = Callable[[Array], Gradient]
 
 
 class Anchor(nn.Parameter):
@@ -96,21 +97,21 @@ class Anchor(nn.Parameter):
             self.is_replicated = True
         return is_learning
 
-    def receive(self, grad: Tensor, to_term: Callable[[Array], Gradient]) -> Tensor:
+    def receive(self, grad: Tensor, to_term: _ToTerm) -> Tensor:
         """Take a result's gradient, in a backward pass. Returns what to give autograd for this."""
-        after_backward(partial(self._keep, grad.detach(), to_term, self._accumulations()))
+        seen = _AUTOGRADS_GRAD.__get__(self)
+        version = None if seen is None else seen._version
+        after_backward(partial(self._keep, grad.detach(), to_term, seen, version))
         return self._one
 
     @uncompiled
-    def _keep(self, grad: Tensor, to_term: Callable[[Array], Gradient], before: object) -> None:
-        if self._accumulations() != before:  # or it was torch.autograd.grad, which keeps nothing
-            term = to_term(to_private_array(grad, self.table._store.device))
-            self.holder().accumulate(self.table._without_padding(term))
-
-    def _accumulations(self) -> tuple[int, int] | None:
-        """Something that changes whenever autograd adds to the gradient that it sees."""
-        seen = _AUTOGRADS_GRAD.__get__(self)
-        return None if seen is None else (id(seen), seen._version)
+    def _keep(
+        self, grad: Tensor, to_term: _ToTerm, seen: Tensor | None, version: int | None
+    ) -> None:
+        if _AUTOGRADS_GRAD.__get__(self) is seen and (seen is None or seen._version == version):
+            return  # autograd added nothing: this is torch.autograd.grad, which keeps no gradient
+        term = to_term(to_private_array(grad, self.table._store.device))
+        self.holder().accumulate(self.table._without_padding(term))
 
     def holder(self) -> Anchor:
         """Modules on one table keep one gradient, so that its norm is that of their sum."""

@@ -59,11 +59,13 @@ def test_accumulated_gradients_give_one_update(mode, passes):
     assert twins.table.step == 3
 
 
-def test_a_retained_graph_counts_each_backward():
+@pytest.mark.parametrize("option", ["retain_graph", "create_graph"])
+@pytest.mark.filterwarnings("ignore:.*reference cycle")
+def test_a_kept_graph_counts_each_backward(option):
     def loop(model, optimizer, ids):
         loss = loss_of(model, ids(draw(0)))
-        loss.backward(retain_graph=True)
-        loss.backward()
+        for _ in range(6):
+            loss.backward(**{option: True})
         optimizer.step()
 
     Twins().run(loop)
