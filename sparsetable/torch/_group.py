@@ -4,6 +4,7 @@ from typing import Any
 
 from sparsetable._store.base import Gradient
 from sparsetable._store.local import LocalStore
+from sparsetable.optim import SGD
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._pending import Pending
 
@@ -43,13 +44,13 @@ class TableGroup:
             for name, agreed in self._agreed.items()
             if name in fields and self.settings[name] != agreed
         }
-        if edits:
-            assert self.table.optimizer is not None
-            # A new one, since a momentum that leaves 0 needs state. Its kind's state is kept.
-            self.table.optimizer = type(self.table.optimizer)(**fields | edits)
-            fields = self._fields()
-        self._agreed = fields
-        self.settings |= fields
+        if "momentum" in edits and not (edits["momentum"] and fields["momentum"]):
+            self.table.optimizer = SGD(**fields | edits)  # its rows gain or lose their state
+        else:
+            for name, value in edits.items():
+                setattr(self.table.optimizer, name, value)
+        self._agreed = self._fields()
+        self.settings |= self._agreed
 
     def state_dict(self) -> dict[str, Any]:
         self.agree()

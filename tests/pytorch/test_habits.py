@@ -205,12 +205,13 @@ def test_a_cyclic_scheduler_copes_with_a_table_that_has_no_momentum():
 def test_the_rate_may_be_set_on_the_table_or_in_its_group():
     model, optimizer = with_optimizer(new_net())
     table, group = model.layer.table, optimizer.param_groups[-1]
-    table.optimizer.lr = 0.5
+    rule = table.optimizer
+    rule.lr = 0.5
     fit(model, optimizer, 1)
     assert table.optimizer.lr == group["lr"] == 0.5
     group["lr"] = 0.25
     fit(model, optimizer, 1)
-    assert table.optimizer.lr == group["lr"] == 0.25
+    assert rule.lr == group["lr"] == 0.25
     table.optimizer = st.optim.Adam(0.125)
     fit(model, optimizer, 1)
     assert (table.optimizer, group["betas"]) == (st.optim.Adam(0.125), (0.9, 0.999))
