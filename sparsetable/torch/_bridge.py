@@ -1,5 +1,6 @@
 """Arrays as tensors, and the few things that torch offers only under private names."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -56,5 +57,7 @@ def to_private_array(tensor: Tensor, device: Device) -> Array:
     array = device.asarray(tensor)
     if is_private:
         return array
-    rows = array.reshape(-1, array.shape[-1])  # the device's copy is parallel, and reuses memory
+    # The device's copy is parallel and reuses memory. It is quickest with long rows.
+    width = array.shape[-1]
+    rows = array.reshape(-1, width * math.gcd(array.size // width, 128))
     return device.copy_rows(rows, device.xp.arange(len(rows)), None, True).reshape(array.shape)
