@@ -128,7 +128,7 @@ class Saving:
 
     def _extends(self, previous: Manifest) -> bool:
         base, *deltas = previous.saves
-        outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) > base.size
+        outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) >= base.size
         return previous.state == self._state and not outgrown and _has_files(previous)
 
     def commit(

@@ -5,7 +5,7 @@ import mmap
 import os
 import struct
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -143,5 +143,7 @@ class Reader(AbstractContextManager["Reader"]):
     def map(self) -> NDArray[Any]:
         """All the rows, read-only and unchecked. They outlive this reader, and the file's name."""
         memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        with suppress(AttributeError, OSError):  # only some kernels have huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
         rows = np.frombuffer(memory, self._column.dtype, offset=len(self._header))
         return rows.reshape(self._entry.rows, *self._column.shape)

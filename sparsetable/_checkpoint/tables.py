@@ -165,7 +165,7 @@ def _apply_deltas(table: _Table, fresh: _Table, manifest: Manifest, saves: list[
             for edit in edits:
                 edit.apply()
         except BaseException:  # out of memory, or interrupted
-            for edit in undo:
+            for edit in reversed(undo):
                 edit.apply()
             assert table._history.source is not None
             table._history.source = replace(table._history.source, fingerprint=_fingerprint(table))

@@ -1,8 +1,10 @@
 """The record of a store's changes since each of a few marks, from which deltas are written.
 
-A written row has all eight bits of its entry in the column "changed" set, and a mark owns one of
-them. Erased keys are in one log. A place in it is a value of the store's `removals`, so rows that
-went without being logged, as in `clear`, leave a gap, and no mark before the gap is trusted.
+A row that took a step shows that in its usage. Any other write sets all eight bits of a byte that
+goes with the row, and a mark owns one of them.
+
+Erased keys are in one log. A place in it is a value of the store's `removals`, so rows that went
+without being logged, as in `clear`, leave a gap, and no mark before the gap is trusted.
 """
 
 from types import ModuleType
@@ -18,6 +20,7 @@ _LEAST_ALLOWANCE = 4096
 
 class Mark(NamedTuple):
     bit: int
+    step: int
     start: int  # in the log
     allowance: int  # with more erasures than this, a full save is the smaller one
 
@@ -39,21 +42,21 @@ class Changes:
     def tracks(self, name: str | None, removals: int) -> bool:
         return name in self._marks and removals == self._end
 
-    def bit(self, name: str) -> int:
-        return self._marks[name].bit
+    def __getitem__(self, name: str) -> Mark:
+        return self._marks[name]
 
     def erased_since(self, name: str) -> Array:
         if self._log is None:
             return self._xp.empty(0, np.int64)
         return self._log[self._marks[name].start - self._start : self._end - self._start]
 
-    def mark(self, name: str, removals: int, rows: int, instead_of: str | None) -> int:
+    def mark(self, name: str, step: int, removals: int, rows: int, instead_of: str | None) -> int:
         """Returns its bit. If none is free, `instead_of` or else the oldest mark gives one up."""
         self._skip_to(removals)
         if len(self._marks) == len(_BITS):
             self.forget(instead_of if instead_of in self._marks else next(iter(self._marks)))
         bit = min(set(_BITS) - {mark.bit for mark in self._marks.values()})
-        self._marks[name] = Mark(bit, removals, max(rows, _LEAST_ALLOWANCE))
+        self._marks[name] = Mark(bit, step, removals, max(rows, _LEAST_ALLOWANCE))
         return bit
 
     def forget(self, name: str | None) -> None:

@@ -13,6 +13,7 @@ from sparsetable._store.changes import Changes
 USAGE = Column((), np.dtype(np.uint64))
 CHANGED = Column((), np.dtype(np.uint8))
 _SCAN_ROWS = 1 << 16  # a scan's temporaries stay in cache
+_DELTA_SCAN_ROWS = 1 << 19
 _SAMPLE_ROWS = 4096
 # A row's rank is its usage rotated right: (last step, count) for LRU, (count, last step) for LFU.
 _ROTATIONS = {"lru": 0, "lfu": COUNT_BITS}
@@ -46,7 +47,7 @@ class LocalStore(Store):
 
     @abstractmethod
     def _add_changed(self) -> None:
-        """From now on keep a byte for each row, zero at first, which every write sets to 0xFF."""
+        """Add a byte to each row, zero at first. Any write but a step sets it to 0xFF."""
 
     @abstractmethod
     def _changed(self) -> Array:
@@ -111,7 +112,7 @@ class LocalStore(Store):
         if is_first:
             self._add_changed()
             self._has_changed = True
-        bit = self.changes.mark(name, self.removals, rows, instead_of)
+        bit = self.changes.mark(name, self.step, self.removals, rows, instead_of)
         if not is_first:
             self._changed()[:] &= 0xFF ^ bit
 
@@ -122,18 +123,23 @@ class LocalStore(Store):
         self, mark: str, names: Sequence[str], size: int
     ) -> tuple[int, Iterator[Chunk]]:
         """How many rows were written since `mark`, and copies of them, up to `size` at a time."""
-        xp, changed, bit = self.device.xp, self._changed(), self.changes.bit(mark)
-        scan = 16 * _SCAN_ROWS
-        starts = range(0, len(changed), scan)
+        xp, since = self.device.xp, self.changes[mark]
+        starts = range(0, len(self), _DELTA_SCAN_ROWS)
+
+        def written(start: int) -> Array:
+            rows = slice(start, start + _DELTA_SCAN_ROWS)
+            result = (self._changed()[rows] & since.bit) != 0
+            if self.layout.counted and self.step > since.step:
+                result |= self.column("usage")[rows] > (since.step << COUNT_BITS | MAX_COUNT)
+            return result
 
         def chunks() -> Iterator[Chunk]:
             for start in starts:
-                slots = xp.flatnonzero((changed[start : start + scan] & bit) != 0)
+                slots = xp.flatnonzero(written(start))
                 for at in range(0, len(slots), size):
                     yield {name: self._take(name, start + slots[at : at + size]) for name in names}
 
-        count = sum(int(xp.count_nonzero(changed[at : at + scan] & bit)) for at in starts)
-        return count, chunks()
+        return sum(int(xp.count_nonzero(written(start))) for start in starts), chunks()
 
     def _take(self, name: str, slots: Array) -> Array:
         rows = self.device.copy_rows(self._matrix(name), slots, None, gather=True)

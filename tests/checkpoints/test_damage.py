@@ -33,33 +33,33 @@ def raises_naming(name):
     return pytest.raises(st.CheckpointError, match=re.escape(name))
 
 
+def each_harmed(folder, harm):
+    """Each file's name, while it alone is damaged."""
+    for name in listed(folder):
+        data = (folder / name).read_bytes()
+        (folder / name).unlink()
+        if HARMS[harm]:
+            (folder / name).write_bytes(HARMS[harm](data))
+        yield name
+        (folder / name).write_bytes(data)
+
+
 @pytest.mark.parametrize("harm", HARMS)
 def test_damage_to_any_file_is_found(tmp_path, harm):
     table = chain(tmp_path)
-    for name in listed(tmp_path):
-        data = (tmp_path / name).read_bytes()
-        (tmp_path / name).unlink()
-        if HARMS[harm]:
-            (tmp_path / name).write_bytes(HARMS[harm](data))
-        with raises_naming(name):
-            st.io.verify(tmp_path)
-        with raises_naming(name):
-            st.load(tmp_path)
-        (tmp_path / name).write_bytes(data)
+    for name in each_harmed(tmp_path, harm):
+        for read in st.load, st.io.verify:
+            with raises_naming(name):
+                read(tmp_path)
     assert everything(st.load(tmp_path)) == everything(table)
 
 
 @pytest.mark.parametrize("harm", [harm for harm in HARMS if harm != "flipped at the end"])
 def test_a_mapped_open_checks_sizes_and_headers(tmp_path, harm):
     trained(admit_after=2).save(tmp_path)
-    for name in listed(tmp_path):
-        data = (tmp_path / name).read_bytes()
-        (tmp_path / name).unlink()
-        if HARMS[harm]:
-            (tmp_path / name).write_bytes(HARMS[harm](data))
+    for name in each_harmed(tmp_path, harm):
         with raises_naming(name):
             st.load(tmp_path, mmap=True)
-        (tmp_path / name).write_bytes(data)
 
 
 def test_a_lost_index_is_rebuilt_as_its_error_says(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -52,6 +53,33 @@ def test_a_table_of_many_chunks_comes_back(tmp_path):
     table.save(tmp_path, incremental=True)
     assert deltas(tmp_path) == 1
     assert contents(st.load(tmp_path)) == contents(table)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_the_index_that_any_number_of_threads_build_finds_and_erases(tmp_path, threads, count):
+    table, keys = st.SparseTable(1), np.arange(900_000) << 20
+    table.set(keys, 1)
+    table.save(tmp_path)
+    threads(count)
+    for _ in range(4):  # each load has a seed of its own
+        loaded = st.load(tmp_path)
+        np.testing.assert_array_equal(loaded.index(keys), np.arange(len(keys)))
+    loaded.erase(keys[::2])
+    np.testing.assert_array_equal(loaded.has_key(keys), np.arange(len(keys)) % 2)
+
+
+def test_saving_and_verifying_hold_only_a_few_chunks(tmp_path):
+    table = st.SparseTable(256)
+    table.set(np.arange(100_000), 1)
+    tracemalloc.start()
+    try:
+        for _ in range(2):
+            table.set(np.arange(100_000), 2)
+            table.save(tmp_path, incremental=True)
+        assert st.io.verify(tmp_path)["deltas"] == 1
+        assert tracemalloc.get_traced_memory()[1] < 64 << 20 < table.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @each_optimizer
@@ -190,6 +218,16 @@ def test_a_delta_is_as_large_as_what_changed(tmp_path):
         table.erase(np.arange(start + 500, start + 510))
         table.save(tmp_path, incremental=True)
         assert st.io.info(tmp_path)["bytes"] - before == 100 * (8 + 64) + 10 * 8 + 3 * 128
+
+
+def test_a_delta_holds_only_the_steps_since_the_last_save(tmp_path):
+    table = trained(0)
+    for keys in range(1000), range(10), range(5, 8), []:
+        table.update(keys, np.ones((len(keys), 4), np.float32))
+        before = set(tmp_path.iterdir())
+        table.save(tmp_path, incremental=True)
+        files = set(tmp_path.glob("*keys.npy")) - before
+        assert [key for file in files for key in np.load(file)] == list(keys)
 
 
 def test_deltas_that_outgrow_their_base_are_compacted(tmp_path):

@@ -219,6 +219,11 @@ cdef class Core:
         self.table.step += rule is not None
         cdef PyThreadState* state = release_gil(batch.job.work)
         add_new_keys(&write)
+        # A step shows in its rows' usage, so it is spared a cache miss for each one's CHANGED.
+        cdef Table table = self.table
+        if job.formula != ADD and table.columns[USAGE].stride:
+            table.columns[CHANGED].stride = 0
+        job.table = &table
         cdef Outcome outcome = run_update(&job)
         restore_gil(state)
         # Rounding to half precision may add up to a part in 128.
