@@ -1,3 +1,5 @@
+import secrets
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -20,3 +22,50 @@ def threads():
     before = st.get_num_threads()
     yield st.set_num_threads
     st.set_num_threads(before)
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """The address of a Ray cluster that is started as the library starts one: on loopback only."""
+    ray = pytest.importorskip("ray")
+    from sparsetable.distributed import _cluster
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delenv("RAY_ADDRESS", raising=False)
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))  # so none is written to the home
+        yield _cluster.join(None, 60, may_start=True)
+        ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def idle_actors(cluster):
+    return []
+
+
+@pytest.fixture
+def new_sharded(cluster, idle_actors, monkeypatch):
+    """Makes a ShardedTable on actors that earlier tests have used, since new ones start slowly."""
+    import ray
+
+    from sparsetable.distributed import ShardedTable, _actors
+
+    in_use = {}
+
+    def start(plan, shard):
+        name = plan.table_names[shard]
+        arguments = plan.id, name, plan.trainers, plan.threads
+        if idle_actors:
+            in_use[name] = idle_actors.pop()
+            ray.get(in_use[name].__ray_call__.remote(lambda shard: shard.__init__(*arguments)))
+        else:
+            in_use[name] = _actors._RemoteShard.options(num_cpus=0).remote(*arguments)
+        return in_use[name]
+
+    def stop(actor):
+        idle_actors.extend(in_use.pop(name) for name in list(in_use) if in_use[name] == actor)
+
+    monkeypatch.setattr(_actors, "_start", start)
+    monkeypatch.setattr(_actors, "_stop", stop)
+    monkeypatch.setattr(_actors, "_named", lambda name, namespace: in_use.get(name))
+    yield ShardedTable
+    idle_actors.extend(in_use.values())

@@ -2,8 +2,15 @@ import pickle
 
 import numpy as np
 import pytest
+from hypothesis import settings
 from hypothesis import strategies as some
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
 
 from tests.helpers import EDGE_KEYS
 
@@ -13,11 +20,18 @@ keys = some.one_of(
 )
 
 
-def test_a_table_behaves_like_a_dict(new_table):
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_a_table_behaves_like_a_dict(new_table, dtype):
+    is_local = not hasattr(new_table(1), "shards")  # so it has an order, and positions
+
     class Machine(RuleBasedStateMachine):
         def __init__(self):
             super().__init__()
-            self.table, self.model, self.in_order = new_table((), dtype="int64"), {}, True
+            self.table, self.model, self.in_order = new_table((), dtype=dtype), {}, is_local
+
+        def teardown(self):
+            if not is_local:
+                self.table.close()
 
         @rule(keys=keys, start=some.integers(0, 1000))
         def set(self, keys, start):
@@ -42,6 +56,10 @@ def test_a_table_behaves_like_a_dict(new_table):
         @rule(keys=keys)
         def read(self, keys):
             assert self.table.get(keys, -9).tolist() == [self.model.get(key, -9) for key in keys]
+
+        @precondition(lambda self: is_local)
+        @rule(keys=keys)
+        def index(self, keys):
             order = self.table.keys().tolist()
             assert self.table.index(keys).tolist() == [
                 order.index(key) if key in self.model else -1 for key in keys
@@ -57,7 +75,9 @@ def test_a_table_behaves_like_a_dict(new_table):
 
         @rule()
         def pickle(self):
-            self.table = pickle.loads(pickle.dumps(self.table))
+            pickled = pickle.dumps(self.table)
+            self.teardown()
+            self.table = pickle.loads(pickled)
 
         @invariant()
         def agrees(self):
@@ -66,14 +86,14 @@ def test_a_table_behaves_like_a_dict(new_table):
             assert len(self.table) == len(self.model)
             assert self.table.has_key(list(self.model)).all()
 
-    run_state_machine_as_test(Machine)
+    run_state_machine_as_test(Machine, settings=None if is_local else settings(max_examples=8))
 
 
 @pytest.mark.parametrize("count", [1, 5])
 @pytest.mark.parametrize("shift", [0, 41])
-def test_a_large_table_stays_right_while_its_index_grows(new_table, threads, count, shift):
+def test_a_large_table_stays_right_while_its_index_grows(new_local_table, threads, count, shift):
     threads(count)
-    rng, table = np.random.default_rng(shift), new_table((), dtype="int64")
+    rng, table = np.random.default_rng(shift), new_local_table((), dtype="int64")
     model = np.zeros(2_500_000, np.int64)  # 0: absent
     for turn in range(1, 70):
         written, erased = (

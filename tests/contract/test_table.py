@@ -5,15 +5,22 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import sparsetable as st
 from tests.helpers import DTYPES, EDGE_KEYS, contents
 
 
-def test_no_key_is_reserved(new_table):
-    table = new_table(1, dtype="int64")
+def in_order(table, keys):
+    """`keys` as the table should list them: as they came, unless it is sharded."""
+    return sorted(keys, key=table.keys().tolist().index) if hasattr(table, "shards") else keys
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_no_key_is_reserved(new_table, dtype):
+    table = new_table(1, dtype=dtype)
     keys = [*EDGE_KEYS, 2**63 + 5]
     assert not table.has_key(keys).any()
     table[keys] = np.arange(len(keys))[:, None]
-    assert table.keys().tolist() == [*EDGE_KEYS, 5 - 2**63]
+    assert table.keys().tolist() == in_order(table, [*EDGE_KEYS, 5 - 2**63])
     assert table[keys].ravel().tolist() == list(range(len(keys)))
     for count, key in enumerate(keys, 1):
         assert key in table
@@ -35,8 +42,10 @@ def test_every_dtype_is_set_added_and_read_like_numpy(new_table, dtype, dim):
     np.add.at(dense, keys[40:], values[40:])
     table.set(keys[:40], values[:40])
     table.add(keys[40:], values[40:])
-    assert table.get(np.arange(50)).dtype == dtype
+    is_widened = isinstance(table, st.EmbeddingTable) and dtype.endswith("16")
+    assert table.get(np.arange(50)).dtype == ("float32" if is_widened else dtype)
     assert_array_equal(table.get(np.arange(50)), dense)
+    assert table.values().dtype == dtype
 
 
 def test_set_reports_new_keys_and_keeps_the_last_duplicate(new_table):
@@ -44,17 +53,27 @@ def test_set_reports_new_keys_and_keeps_the_last_duplicate(new_table):
     assert table.set(8, 0) is True
     is_new = table.set([[10, 8], [10, 6]], [[[1], [2]], [[3], [4]]])
     assert is_new.tolist() == [[True, False], [False, True]]
-    assert table.keys().tolist() == [8, 10, 6]
-    assert table.values().tolist() == [[2], [3], [4]]
+    assert table.keys().tolist() == in_order(table, [8, 10, 6])
+    assert table.values().tolist() == [{8: [2], 10: [3], 6: [4]}[key] for key in table]
+
+
+def test_index_gives_positions_in_order_of_insertion(new_local_table):
+    table = new_local_table(1)
+    table[8] = table[[[10, 8], [10, 6]]] = 0
     assert table.index([6, 7, 8]).tolist() == [2, -1, 0]
     assert (table.index(10), table.has_key(7)) == (1, False)
+
+
+def test_reading_absent_keys_names_them(new_local_table):
+    table = new_local_table(2)
+    table[1] = [1, 2]
+    with pytest.raises(KeyError, match="77, -3"):
+        table[[1, 77, -3, 77]]
 
 
 def test_absent_keys(new_table):
     table = new_table(2)
     table[1] = [1, 2]
-    with pytest.raises(KeyError, match="77, -3"):
-        table[[1, 77, -3, 77]]
     with pytest.raises(KeyError, match="77"):
         del table[[1, 77]]
     assert table.get([5, 1]).tolist() == [[0, 0], [1, 2]]
@@ -75,11 +94,12 @@ def test_out_is_filled_whatever_its_strides(new_table, order):
     assert out.tolist() == [[0, 0], [1, 2], [1, 2]]
 
 
-def test_out_may_lie_over_the_keys(new_table):
-    table, memory = new_table(2, dtype="int64"), np.arange(10_000)
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_out_may_lie_over_the_keys(new_table, dtype):
+    table, memory = new_table(2, dtype=dtype), np.arange(10_000)
     table[np.arange(5000)] = -np.arange(10_000).reshape(-1, 2)
-    table.get(memory[:5000], out=memory.reshape(-1, 2))
-    assert_array_equal(memory, -np.arange(10_000))
+    table.get(memory[:5000], out=memory.view(dtype).reshape(-1, 2))
+    assert_array_equal(memory.view(dtype), -np.arange(10_000))
 
 
 @pytest.mark.parametrize(
@@ -131,8 +151,8 @@ def test_bad_values_change_nothing(new_table, dtype, values, error, message):
     assert contents(table) == before
 
 
-def test_integers_go_by_value_and_casting_no_is_strict(new_table):
-    table = new_table(2, dtype="uint64")
+def test_integers_go_by_value_and_casting_no_is_strict(new_local_table):
+    table = new_local_table(2, dtype="uint64")
     table[1] = [2**64 - 1, 1]
     table[2] = np.array([3, 4], np.int8)
     assert table[[1, 2]].tolist() == [[2**64 - 1, 1], [3, 4]]
@@ -150,8 +170,9 @@ def test_empty_batches(new_table):
     assert list(table) == list(table.iter_batches(3)) == []
 
 
-def test_growing_past_the_capacity_keeps_every_key(new_table):
-    table = new_table(1, dtype="int64", capacity=1024)
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_growing_past_the_capacity_keeps_every_key(new_table, dtype):
+    table = new_table(1, dtype=dtype, capacity=1024)
     assert table.capacity >= 1024
     table[np.arange(1024)] = np.arange(1024)[:, None]
     table[1024] = 1024
@@ -163,7 +184,8 @@ def test_no_result_aliases_the_table(new_table):
     table[[1, 2]] = 5
     for result in table[1], table.keys(), table.values(), *next(table.iter_batches(9)):
         result[...] = 0
-    assert (table.keys().tolist(), table.values().tolist()) == ([1, 2], [[5, 5], [5, 5]])
+    assert table.keys().tolist() == in_order(table, [1, 2])
+    assert table.values().tolist() == [[5, 5], [5, 5]]
 
 
 def test_iteration_has_the_order_of_keys(new_table):
@@ -199,7 +221,14 @@ def test_copies_are_equal_and_independent(new_table, dtype, clone):
     assert twin.keys().tolist() == table.keys().tolist()
     twin.add(EDGE_KEYS, 1)
     assert contents(table) == before
-    assert repr(twin) == f"SparseTable(rows=8, dim=(2, 2), dtype={dtype}, device={table.device})"
+    assert type(twin) is type(table)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "int8"])
+def test_repr_says_what_the_table_is(new_local_table, dtype):
+    table = new_local_table((2, 2), dtype=dtype)
+    table[EDGE_KEYS] = 1
+    assert repr(table) == f"SparseTable(rows=8, dim=(2, 2), dtype={dtype}, device={table.device})"
 
 
 def test_reserve_shrink_and_clear(new_table):

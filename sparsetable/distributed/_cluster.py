@@ -1,0 +1,129 @@
+"""Joining a Ray cluster, or starting one that talks to nothing beyond this machine."""
+
+import atexit
+import ipaddress
+import os
+import shutil
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+import ray
+from ray._private import ray_constants, services
+
+_joining = threading.Lock()
+
+
+def current_address() -> str | None:
+    # Asked first, since most of Ray's calls would otherwise start a cluster with its own defaults.
+    return str(ray.get_runtime_context().gcs_address) if ray.is_initialized() else None
+
+
+def join(address: str | None, timeout: float, may_start: bool) -> str:
+    """Make this process part of a cluster, and return that cluster's address."""
+    with _joining:
+        if (current := current_address()) is not None:
+            if address not in (None, "auto", current) and not _same(address, current):
+                raise ValueError(
+                    f"this process is in the Ray cluster at {current}, so it cannot use {address}; "
+                    "leave out address, or call ray.shutdown() first"
+                )
+            return current
+        if address := address or os.environ.get("RAY_ADDRESS"):
+            _connect(address, timeout)
+        elif may_start:
+            _start()
+        else:
+            raise ConnectionError(
+                "this process is in no Ray cluster; pass the table's address, or "
+                'address="auto" on a machine where `ray start` has run'
+            )
+        return str(current_address())
+
+
+def _endpoint(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and not parts.path:
+            return parts.hostname, parts.port
+    raise ValueError(f"address must be 'host:port' or 'auto', got {address!r}")
+
+
+def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return ipaddress.ip_address(socket.gethostbyname(host))
+
+
+def _same(address: str, current: str) -> bool:
+    (host, port), (current_host, current_port) = _endpoint(address), _endpoint(current)
+    return port == current_port and (_ip(host).is_loopback or _ip(host) == _ip(current_host))
+
+
+def _connect(address: str, timeout: float) -> None:
+    if address == "auto":
+        address = services.get_ray_address_from_environment(address, None)
+    host, port = _endpoint(address)
+    try:  # Ray itself would keep trying for minutes
+        socket.create_connection((host, port), timeout).close()
+    except OSError as error:
+        raise ConnectionError(f"no Ray cluster answers at {address}: {error}") from None
+    if _ip(host).is_loopback:
+        with _on_loopback():
+            ray.init(address)
+    else:
+        ray.init(address)
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    """Unlike patch.dict, this keeps what Ray sets meanwhile."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Left alone, Ray swaps a loopback address for the routable one, and listens there."""
+    # The variable is for Ray's own processes. This one read it when it imported Ray.
+    with (
+        _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def _start() -> None:
+    # Even with usage statistics off, Ray asks cloud metadata addresses where it runs, unless it
+    # finds this file in its home. So it gets a home of its own.
+    home = Path(tempfile.mkdtemp(prefix="sparsetable-ray-"))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    atexit.register(_stop, home, os.getpid())
+    with suppress(OSError):  # Ray's token belongs where other processes look for it
+        (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
+        (home / ".ray").symlink_to(Path.home() / ".ray")
+    variables = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
+    with _on_loopback(), _environment(**variables, RAY_USAGE_STATS_ENABLED="0"):
+        # Finding a TPU would make it ask the metadata service too.
+        ray.init("local", include_dashboard=False, resources={"TPU": 0})
+
+
+def _stop(home: Path, starter: int) -> None:
+    if os.getpid() == starter:
+        ray.shutdown()
+        shutil.rmtree(home, ignore_errors=True)

@@ -1,0 +1,137 @@
+"""One shard's rows: a plain table, with its portion of the limits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsetable._bounds import Evicted
+from sparsetable._settings import Settings, describe, rebuild
+from sparsetable._store.base import Array, Chunk, Gradient
+from sparsetable._store.cpu.store import CpuStore
+from sparsetable.distributed._messages import Magnitudes, Reply, Size
+from sparsetable.distributed._routing import Routing
+from sparsetable.embedding import EmbeddingTable
+
+
+def empty_table(settings: Settings) -> EmbeddingTable:
+    table = object.__new__(EmbeddingTable)
+    table._configure(settings, "cpu")
+    return table
+
+
+def joined_evictions(evictions: Sequence[Evicted]) -> Evicted | None:
+    return Evicted(*map(np.concatenate, zip(*evictions, strict=True))) if evictions else None
+
+
+def whole_settings(parts: Sequence[Settings]) -> Settings:
+    """The settings of a table, from those of its shards."""
+    counters = [part["counters"] for part in parts]
+    return {
+        **parts[0],
+        "max_rows": parts[0]["max_rows"] and sum(part["max_rows"] for part in parts),
+        "counters": {name: sum(each[name] for each in counters) for name in counters[0]},
+        "shard_counters": counters,
+    }
+
+
+class Part:
+    """Its methods are what a handle can ask of a shard. The handle has checked their arguments."""
+
+    def __init__(self, settings: Settings, routing: Routing, number: int) -> None:
+        self.routing, self.number = routing, number
+        # LFU ages each shard by its own count of writes, so the same shards go on from their own.
+        if len(settings.get("shard_counters", ())) == routing.shards:
+            counters = settings["shard_counters"][number]
+        else:
+            counters = {name: self._portion(n) for name, n in settings["counters"].items()}
+        max_rows = self._portion(settings["max_rows"])
+        self.table = empty_table({**settings, "max_rows": max_rows, "counters": counters})
+
+    def _portion(self, rows: int | None) -> int | None:
+        return rows and self.routing.portion(rows, self.number)
+
+    # ---- Reading
+
+    def magnitudes(self) -> Magnitudes:
+        store = self.table._store
+        assert isinstance(store, CpuStore)
+        return Magnitudes(store._value_bound, store._state_bound)
+
+    def settings(self) -> Settings:
+        return self.table._settings()
+
+    def stats(self) -> dict[str, int]:
+        return self.table.stats()
+
+    def size(self, part: str) -> Size:
+        store = self.table._stores()[part]
+        return Size(len(store), store.nbytes, store.capacity, store.removals, store.step)
+
+    def has(self, part: str, keys: Array) -> Array:
+        return self.table._stores()[part].has(keys)
+
+    def read(self, keys: Array, missing: str, tell_found: bool) -> tuple[Array, Array | None]:
+        found = np.empty(len(keys), bool) if tell_found else None
+        return self.table._store.read(keys, missing, None, found), found
+
+    def gather(self, part: str, keys: Array, names: Sequence[str]) -> Chunk:
+        return self.table._stores()[part].gather(keys, names)
+
+    def export(
+        self, part: str, names: Sequence[str], start: int, size: int, removals: int
+    ) -> Chunk | None:
+        """None if rows have changed places since `removals`."""
+        store = self.table._stores()[part]
+        if store.removals != removals:
+            return None
+        return {name: a.copy() for name, a in next(store.export(names, size, start)).items()}
+
+    def check(self, gradient: Gradient, optimizer: Settings | None) -> None:
+        self._use(optimizer)
+        self.table._check(gradient)
+
+    # ---- Writing
+
+    def run(self, method: str, arguments: Sequence[Any], report: bool) -> Reply:
+        """Do one of the writes below."""
+        evictions: list[Evicted] = []
+        self.table.on_evict = (lambda *rows: evictions.append(Evicted(*rows))) if report else None
+        result = getattr(self, method)(*arguments)
+        return Reply(result, joined_evictions(evictions), self.table.step, self.magnitudes())
+
+    def _use(self, optimizer: Settings | None) -> None:
+        if optimizer is not None and optimizer != describe(self.table.optimizer):
+            self.table.optimizer = rebuild(optimizer)
+
+    def apply(self, gradient: Gradient, optimizer: Settings | None) -> None:
+        self._use(optimizer)
+        self.table._apply(gradient)
+
+    def catch_up(self, step: int) -> None:
+        for store in self.table._stores().values():
+            store.step = max(store.step, step)
+
+    def write(self, keys: Array, rows: Array | None, counts: Array) -> Array:
+        return self.table._write(keys, rows, counts)
+
+    def add(self, keys: Array, rows: Array, counts: Array) -> None:
+        self.table._add(keys, rows, counts)
+
+    def touch(self, keys: Array, counts: Array) -> None:
+        self.table._touch(keys, counts)
+
+    def erase(self, keys: Array) -> Array:
+        gone = keys[self.table.has_key(keys)]
+        self.table.erase(keys)
+        return gone
+
+    def expire(self, older_than: int) -> int:
+        return self.table.expire(older_than)
+
+    def assign(self, name: str, value: Any) -> None:
+        setattr(self.table, name, self._portion(value) if name == "max_rows" else value)
+
+    def on_store(self, part: str, method: str, *arguments: Any) -> None:
+        with self.table._store.lock.writing:
+            getattr(self.table._stores()[part], method)(*arguments)

@@ -1,0 +1,299 @@
+"""A handle's end of the protocol: numbered writes, steps and holds."""
+
+import secrets
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sparsetable._bounds import Evicted
+from sparsetable._settings import Settings, describe
+from sparsetable._store.base import Gradient, Rule
+from sparsetable._store.overflow import largest_finite, surely_fits
+from sparsetable.distributed._actors import Actors, Round
+from sparsetable.distributed._messages import (
+    Caller,
+    Contribution,
+    Failed,
+    Magnitudes,
+    Reply,
+    ShardLostError,
+    Standing,
+    Terms,
+    Unfinished,
+    lost_error,
+)
+from sparsetable.distributed._part import Part, empty_table, whole_settings
+
+_HEADROOM = 16  # of a ceiling, over what the table holds when it is set
+
+
+def checked(results: Iterable[Any]) -> list[Any]:
+    """The results, or the first error among them."""
+    results = list(results)
+    for result in results:
+        if isinstance(result, Failed):
+            raise result.error
+    return results
+
+
+def _alike(a: Any, b: Any) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_alike, a, b))
+    if isinstance(a, Contribution) and isinstance(b, Contribution):
+        return _alike((a.gradient.keys, a.gradient.rows), (b.gradient.keys, b.gradient.rows))
+    return np.array_equal(a, b)
+
+
+@dataclass
+class _Write:
+    number: int
+    method: str  # "step", or one of a Part's writes
+    arguments: Sequence[Sequence[Any]]  # for each shard
+
+
+class Session:
+    """The caller keeps writes and holds to one thread at a time. Reads may run beside them."""
+
+    def __init__(self, actors: Actors, trainer: int | None, timeout: float) -> None:
+        self.actors, self.trainer, self.timeout = actors, trainer, timeout
+        self.shards = range(len(actors.handles))
+        # An empty table with this handle's view of the settings.
+        self.mirror = empty_table(actors.plan.settings)
+        self.terms = Terms("", None)
+        self.report = False  # whether writes bring back the rows that they evict
+        self.evictions: list[Evicted] = []
+        self.prefetches: weakref.WeakSet[Round] = weakref.WeakSet()
+        self._handle = secrets.token_hex(8)
+        self._holder: int | None = None  # a thread
+        self._writes = self._holds = 0
+        self._shared_optimizer: Settings | None = None  # as last sent or received
+        self._unanswered: _Write | None = None
+        self._magnitudes = Magnitudes(0, 0)
+
+    # ---- Calls
+
+    @property
+    def _caller(self) -> Caller:
+        hold = self._holds if self._holder == threading.get_ident() else 0
+        return Caller(self.actors.plan.id, self._handle, hold, self.timeout)
+
+    def _send(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
+        return Round(self.actors, self._caller, method, arguments)
+
+    def _all(self, method: str, *arguments: Any) -> list[Any]:
+        return checked(self._send(method, dict.fromkeys(self.shards, arguments)))
+
+    def read(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
+        """Start one of a Part's reads on some shards."""
+        return self._send("read", {shard: (method, *rest) for shard, rest in arguments.items()})
+
+    def read_all(self, method: str, *arguments: Any) -> list[Any]:
+        return checked(self._send("read", dict.fromkeys(self.shards, (method, *arguments))))
+
+    def addresses(self) -> list[str]:
+        return self._all("address")
+
+    def settings(self) -> Settings:
+        settings = whole_settings(self.read_all("settings"))
+        if (optimizer := describe(self.mirror.optimizer)) != self._shared_optimizer:
+            settings["optimizer"] = optimizer  # its rate has changed since this handle's last step
+        return settings
+
+    # ---- Writes
+
+    def write(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        """Have each shard do one of a Part's writes, once. Returns their results."""
+        self._await_prefetches()
+        # A call that was interrupted or timed out may have reached some shards. If this call
+        # repeats it, it is a retry, and keeps its number.
+        write = self._unanswered
+        if write is None or write.method != method or not _alike(write.arguments, arguments):
+            self._finish_unanswered()
+            self._writes += 1
+            write = self._unanswered = _Write(self._writes, method, arguments)
+        while Unfinished.STRANGER in (outcomes := self._deliver(write, self.timeout)):
+            with self._hold():
+                self._all("join", write.number, self.trainer if method == "step" else None)
+        self._unanswered = None
+        self._note(outcomes)
+        if self._new_ceiling() != self.terms.ceiling:
+            with self._hold():  # whose end tells the others that their proofs no longer hold
+                pass
+        return [reply.result for reply in checked(outcomes)]
+
+    def write_all(self, method: str, *arguments: Any) -> list[Any]:
+        """A write that may take long, or that all shards must do between the same two steps."""
+        with self.hold():
+            return self.write(method, [arguments] * len(self.shards))
+
+    def _await_prefetches(self) -> None:
+        """An async actor keeps no order, and a prefetch must not see its handle's later writes."""
+        while self.prefetches:
+            with suppress(KeyError):  # it has just been collected
+                self.prefetches.pop().results()
+
+    def _deliver(self, write: _Write, patience: float) -> list[Any]:
+        if write.method != "step":
+            method, head = "write", (write.number, self.report, write.method)
+        else:
+            method, head = "step", (write.number, patience)
+        arguments = {shard: (*head, *rest) for shard, rest in enumerate(write.arguments)}
+        outcomes = self._send(method, arguments).results()
+        if Unfinished.STAGED in outcomes:
+            with self._hold():
+                objection = next(filter(None, self._all("examine")), None)
+                arguments = dict.fromkeys(self.shards, (write.number, objection))
+                outcomes = self._send("conclude", arguments).results()
+                self._observe(outcomes)
+        return outcomes
+
+    def _finish_unanswered(self) -> None:
+        if self._unanswered is not None:
+            self._note(self._deliver(self._unanswered, 0))
+            self._unanswered = None
+
+    def _note(self, outcomes: list[Any]) -> None:
+        self._observe(outcomes)
+        self.evictions += [o.evicted for o in outcomes if isinstance(o, Reply) and o.evicted]
+
+    def _observe(self, outcomes: list[Any]) -> None:
+        if replies := [outcome for outcome in outcomes if isinstance(outcome, Reply)]:
+            self.mirror._store.step = replies[0].step
+            self._magnitudes = _highest(replies)
+
+    def surely_fits(self, rule: Rule, largest: float) -> bool:
+        """Whether every shard can take a step in which no trainer's sums exceed `largest`."""
+        layout, ceiling = self.mirror._store.layout, self.terms.ceiling
+        largest *= self.actors.plan.trainers or 1
+        return ceiling is not None and surely_fits(rule, layout, largest, *ceiling)
+
+    def step(self, gradients: Sequence[Gradient], proven: bool) -> None:
+        """`gradients` has each shard's distinct keys and their sums."""
+        if self.actors.plan.trainers is not None and self.trainer is None:
+            raise RuntimeError(
+                f"this table's steps wait for {self.actors.plan.trainers} trainers; to be one of "
+                "them, give ShardedTable.connect a trainer_id"
+            )
+        optimizer = describe(self.mirror.optimizer)
+        common = self.trainer, optimizer, self.terms, proven, self.report
+        self.write("step", [[Contribution(gradient, *common)] for gradient in gradients])
+        self._shared_optimizer = describe(self.mirror.optimizer)
+
+    # ---- Holds
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        """Keep other handles from writing. Meanwhile, all shards have done the same writes."""
+        if self._holder is None:
+            self._finish_unanswered()
+        with self._hold():
+            yield
+
+    @contextmanager
+    def _hold(self, settle: bool = True) -> Iterator[None]:
+        if self._holder is not None:
+            yield
+            return
+        self._holder, self._holds = threading.get_ident(), self._holds + 1
+        try:
+            # Whoever has the first shard gets the rest, so two handles never wait for each other.
+            standings = checked(self._send("hold", {0: ()}))
+            standings += checked(self._send("hold", dict.fromkeys(self.shards[1:], ())))
+            if settle:
+                self._settle(standings)
+            yield
+            self.terms = self.terms._replace(ceiling=self._new_ceiling())
+            self._all("release", self.terms.ceiling)
+        except BaseException:
+            self.terms = self.terms._replace(ceiling=None)
+            for shard in self.shards:  # without waiting, since one may never answer
+                with suppress(RuntimeError):
+                    self._send("release", {shard: (None,)})
+            raise
+        finally:
+            self._holder = None
+
+    def _settle(self, standings: list[Any]) -> None:
+        for name, standing in zip(self.actors.plan.table_names, standings, strict=True):
+            if standing is None:
+                raise lost_error(name, "has lost its rows")
+        if any(standing.done != standings[0].done for standing in standings):
+            handles = {handle for standing in standings for handle in standing.done}
+            owed = {h: max(standing.done.get(h, 0) for standing in standings) for h in handles}
+            step = max(standing.settings["step"] for standing in standings)
+            standings, whole = map(list, zip(*self._all("settle", owed, step), strict=True))
+            if not all(whole):
+                warnings.warn(
+                    "a trainer died or stalled while it sent a write, which only some shards got. "
+                    "They have gone on without the rest of it; restore a checkpoint to undo it.",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+        self._adopt(standings)
+
+    def _adopt(self, standings: Sequence[Standing]) -> None:
+        if standings[0].terms.version != self.terms.version:
+            self.mirror = empty_table(whole_settings([each.settings for each in standings]))
+            self._shared_optimizer = describe(self.mirror.optimizer)
+        self.mirror._store.step = standings[0].settings["step"]
+        self.terms, self._magnitudes = standings[0].terms, _highest(standings)
+
+    def _new_ceiling(self) -> Magnitudes:
+        """The present one, unless the table has outgrown it."""
+        ceiling, (values, states) = self.terms.ceiling, self._magnitudes
+        if ceiling is not None and values <= ceiling.values and states <= ceiling.states:
+            return ceiling
+        least = largest_finite(self.mirror.dtype) ** 0.25  # seldom reached, and far from overflow
+        return Magnitudes(max(_HEADROOM * values, least), max(_HEADROOM * states, least))
+
+    def refresh(self) -> None:
+        """Learn of the settings that other handles have assigned."""
+        with self.hold():
+            pass
+
+    def assign(self, name: str, value: Any) -> None:
+        with self.hold():
+            self.write_all("assign", name, value)
+            if name == "optimizer":
+                self._revise()
+
+    def _revise(self) -> None:
+        self._adopt(self._all("revise", secrets.token_hex(8)))
+
+    # ---- Beginning and ending
+
+    def open(self, makers: Sequence[Callable[[], Part]]) -> None:
+        """Start every shard again, whatever became of it, from the part that its maker gives."""
+        with suppress(ShardLostError):
+            self._await_prefetches()
+        self.actors.revive(self._caller)
+        self._unanswered = None
+        with self._hold(settle=False):
+            checked(self._send("open", {shard: [make] for shard, make in enumerate(makers)}))
+            self._revise()
+            self._all("join", self._writes + 1, self.trainer)
+
+    def start(self) -> None:
+        self.actors.await_start(self._caller)
+
+    def close(self, stop: bool) -> None:
+        try:
+            if self.actors.why_unusable() is not None:
+                return
+            if stop:
+                self.actors.stop()
+            elif self._writes:
+                with suppress(ShardLostError), self.hold():
+                    self._all("leave")
+        finally:
+            self.actors.closed = True
+
+
+def _highest(reports: Sequence[Reply] | Sequence[Standing]) -> Magnitudes:
+    return Magnitudes(*map(max, zip(*(report.magnitudes for report in reports), strict=True)))

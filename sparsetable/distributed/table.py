@@ -1,0 +1,449 @@
+"""ShardedTable: an EmbeddingTable whose rows are divided among Ray actors."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from sparsetable._checks import instance_of, real_number, whole_number
+from sparsetable._settings import Settings, check_kind, describe
+from sparsetable._store.base import MAX_COUNT, MAX_ROWS, Array, Chunk, Gradient, Rule, Store
+from sparsetable._store.cpu.threads import MAX_THREADS
+from sparsetable.distributed import _cluster
+from sparsetable.distributed._actors import Actors, Plan
+from sparsetable.distributed._messages import ShardLostError
+from sparsetable.distributed._part import Part, joined_evictions
+from sparsetable.distributed._routing import MAX_SHARDS, Routing
+from sparsetable.distributed._session import Session
+from sparsetable.distributed._store import Prefetch, RoutedStore, SharedLock
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.init import Initializer
+from sparsetable.keys import as_keys
+from sparsetable.optim import Optimizer
+from sparsetable.selected_rows import SelectedRows
+
+_Result = TypeVar("_Result")
+_NAMESPACE = "sparsetable"
+_TIMEOUT = 60.0
+_COPY_ROWS = 1 << 16
+
+
+class ShardedTable(EmbeddingTable):
+    """An EmbeddingTable whose rows are divided among Ray actors, for any number of trainers.
+
+    It has the table's calls except `index`, and without `max_rows` gives the same bits.
+
+    Args:
+        dim: the width of a row, or its shape.
+        shards: how many actors. The default is the length of the lists below, or 2.
+        name: what other processes `connect` to. None draws one.
+        trainers: if given, a step waits for an update from each of this many trainers, and sums
+            them in order of id. Otherwise each update is a step, taken as it comes.
+        trainer_id: this handle's, below `trainers`.
+        height_sections: route by consecutive ranges of keys from 0, of these sizes, not by hash.
+        epmap: each shard's node: its Ray id, address or host name. The default spreads them.
+        table_names: each shard's name as a Ray actor.
+        threads: for each shard.
+        address: of the Ray cluster. The default is the one that this process is in, or else
+            RAY_ADDRESS, or else a new one that listens on loopback only.
+        namespace: Ray's, for the names.
+        detached: whether the shards outlive this process.
+        timeout: seconds after which a silent shard is lost, or a missing trainer is named.
+        settings: EmbeddingTable's. `max_rows` and `capacity` are divided among the shards.
+    """
+
+    _store: RoutedStore
+
+    def __init__(
+        self,
+        dim: Any,
+        *,
+        shards: int | None = None,
+        name: str | None = None,
+        trainers: int | None = None,
+        trainer_id: int = 0,
+        height_sections: Iterable[int] | None = None,
+        epmap: Iterable[str] | None = None,
+        table_names: Iterable[str] | None = None,
+        threads: int = 1,
+        address: str | None = None,
+        namespace: str = _NAMESPACE,
+        detached: bool = False,
+        timeout: float = _TIMEOUT,
+        **settings: Any,
+    ) -> None:
+        # Everything is checked before Ray starts.
+        max_rows, capacity = settings.pop("max_rows", None), settings.pop("capacity", 0)
+        model = EmbeddingTable(dim, **settings)
+        name = f"table-{secrets.token_hex(4)}" if name is None else _text("name", name)
+        sections = _list_of("height_sections", height_sections, whole_number)
+        whole_number("the sum of height_sections", sum(sections or ()))
+        epmap = _list_of("epmap", epmap, _text)
+        table_names = _list_of("table_names", table_names, _text)
+        shards = _count(shards, height_sections=sections, epmap=epmap, table_names=table_names)
+        if table_names is not None and len(set(table_names)) < shards:
+            raise ValueError(f"table_names must all differ, got {table_names}")
+        plan = Plan(
+            id=secrets.token_hex(8),
+            name=name,
+            namespace=_text("namespace", namespace),
+            table_names=table_names or [f"{name}/{shard}" for shard in range(shards)],
+            epmap=epmap,
+            height_sections=sections,
+            trainers=None if trainers is None else whole_number("trainers", trainers, 1),
+            threads=whole_number("threads", threads, 1, MAX_THREADS),
+            detached=instance_of("detached", detached, bool),
+            settings={**model._settings(), "max_rows": None},
+        )
+        first = {**plan.settings, "max_rows": _limit(max_rows, shards)}
+        whole_number("capacity", capacity, 0, shards * MAX_ROWS)
+        trainer_id, timeout = _trainer(trainer_id, plan), _seconds(timeout)
+        address = _cluster.join(address, timeout, may_start=True)
+        self._attach(Actors.start(plan, address), trainer_id, timeout, is_creator=True)
+        self.on_evict = model.on_evict
+        with self._closed_on_error():
+            self._session.start()
+            self._reopen(first)
+            if capacity:
+                self.reserve(capacity)
+
+    @classmethod
+    def connect(
+        cls,
+        name: str,
+        *,
+        address: str | None = None,
+        trainer_id: int | None = None,
+        namespace: str = _NAMESPACE,
+        timeout: float = _TIMEOUT,
+        on_evict: Callable[[Array, Array], object] | None = None,
+    ) -> Self:
+        """Another handle on the table of this name. This never starts a cluster.
+
+        To update a table that has `trainers`, a handle needs a `trainer_id`.
+        """
+        name, namespace = _text("name", name), _text("namespace", namespace)
+        address = _cluster.join(address, _seconds(timeout), may_start=False)
+        if (actors := Actors.find(name, namespace, address)) is None:
+            raise ValueError(
+                f"the Ray cluster at {address} has no table named {name!r} in the namespace "
+                f"{namespace!r}. Unless it is detached, a table ends with the process that made it."
+            )
+        table = object.__new__(cls)
+        trainer_id = None if trainer_id is None else _trainer(trainer_id, actors.plan)
+        table._attach(actors, trainer_id, _seconds(timeout), is_creator=False)
+        table.on_evict = on_evict
+        with suppress(ShardLostError):  # the handle is then good for a restore
+            table._session.refresh()
+        table.missing = table._session.mirror.missing
+        return table
+
+    def _attach(
+        self, actors: Actors, trainer_id: int | None, timeout: float, is_creator: bool
+    ) -> None:
+        sections = actors.plan.height_sections
+        routing = Routing(len(actors.handles), None if sections is None else tuple(sections))
+        self._plan, self._is_creator = actors.plan, is_creator
+        self._session = Session(actors, trainer_id, timeout)
+        lock = SharedLock(self._session)
+        self._store = RoutedStore(self._session, routing, lock, "rows")
+        self._waiting = RoutedStore(self._session, routing, lock, "waiting")
+
+    def close(self, *, destroy: bool | None = None) -> None:
+        """Let go of the table. `destroy` ends its actors, and is the default for its creator."""
+        with self._store.lock.writing:
+            self._session.close(self._is_creator if destroy is None else destroy)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    @contextmanager
+    def _closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    # ---- Where the table is
+
+    @property
+    def name(self) -> str:
+        return self._plan.name
+
+    @property
+    def namespace(self) -> str:
+        return self._plan.namespace
+
+    @property
+    def address(self) -> str:
+        """The cluster's, for `connect`."""
+        return self._session.actors.address
+
+    @property
+    def shards(self) -> int:
+        return self._store.routing.shards
+
+    @property
+    def table_names(self) -> list[str]:
+        return list(self._plan.table_names)
+
+    @property
+    def epmap(self) -> list[str]:
+        """The address of the node that each shard is on."""
+        return self._session.addresses()
+
+    @property
+    def height_sections(self) -> list[int] | None:
+        return None if (sections := self._plan.height_sections) is None else list(sections)
+
+    @property
+    def trainers(self) -> int | None:
+        return self._plan.trainers
+
+    @property
+    def trainer_id(self) -> int | None:
+        return self._session.trainer
+
+    @property
+    def timeout(self) -> float:
+        return self._session.timeout
+
+    def _details(self) -> dict[str, Any]:
+        place = {"name": repr(self.name), "shards": self.shards}
+        try:
+            return {**place, **super()._details()}
+        except RuntimeError as error:
+            return {**place, "unusable": repr(str(error))}
+
+    # ---- Settings. The shards have them, and the session a copy of those that seldom change.
+
+    @property
+    def init(self) -> Initializer:
+        return self._session.mirror.init
+
+    @property
+    def evict(self) -> str:
+        return self._session.mirror.evict
+
+    @property
+    def _optimizer(self) -> Optimizer | None:  # type: ignore[override]
+        return self._session.mirror.optimizer
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """Its kind is the table's. Its rates are this handle's, and go with each update."""
+        return self._optimizer
+
+    @optimizer.setter
+    def optimizer(self, optimizer: Optimizer | None) -> None:
+        if optimizer is not None:
+            check_kind("optimizer", optimizer, Optimizer)
+        with self._store.lock.writing:
+            layout, present = self._store.layout, self._optimizer
+            same_kind = optimizer and present and type(optimizer) is type(present)
+            if same_kind and optimizer._states(layout) == present._states(layout):  # type: ignore[union-attr]
+                self._session.mirror.optimizer = optimizer
+            else:
+                self._session.assign("optimizer", optimizer)
+
+    @property
+    def admit_after(self) -> int:
+        return int(self._session.settings()["admit_after"])
+
+    @admit_after.setter
+    def admit_after(self, count: int) -> None:
+        count = whole_number("admit_after", count, 1, MAX_COUNT)
+        self._reporting(lambda: self._session.assign("admit_after", count))
+
+    @property
+    def max_rows(self) -> int | None:
+        """Each shard has an equal part of it, and evicts by itself."""
+        return _limit(self._session.settings()["max_rows"], self.shards)
+
+    @max_rows.setter
+    def max_rows(self, rows: int | None) -> None:
+        rows = _limit(rows, self.shards)
+        self._reporting(lambda: self._session.assign("max_rows", rows))
+
+    # ---- Reading
+
+    def prefetch(self, keys: Any, *, missing: str | None = None) -> Prefetch:
+        """Start a `lookup`, and return at once. `result()` gives the rows.
+
+        They have every write that had returned when `prefetch` was called, and none that this
+        handle makes afterwards.
+        """
+        return self._store.prefetch(as_keys(keys), self._missing_or(missing))
+
+    def stats(self) -> dict[str, int]:
+        with self._store.lock.reading:
+            each = self._session.read_all("stats")
+        return {name: sum(stats[name] for stats in each) for name in each[0]}
+
+    def keys(self) -> Array:
+        """Every key, shard by shard."""
+        with self._store.lock.frozen:
+            return super().keys()
+
+    def values(self) -> Array:
+        with self._store.lock.frozen:
+            return super().values()
+
+    def to_selected_rows(self, height: int | None = None) -> SelectedRows:
+        with self._store.lock.frozen:
+            return super().to_selected_rows(height)
+
+    def _chunks(self, names: tuple[str, ...], size: int) -> Iterator[Chunk]:
+        return self._store.export(names, size)
+
+    # ---- Writing. Each shard admits and evicts by itself.
+
+    def _reporting(self, write: Callable[[], _Result]) -> _Result:
+        session = self._session
+        with self._store.lock.writing:
+            session.report = self._on_evict is not None
+            result = write()
+            evictions, session.evictions = session.evictions, []
+        self._report(joined_evictions(evictions))
+        return result
+
+    def _rule(self) -> Rule:
+        return self._session.mirror._rule()
+
+    def _apply(self, gradient: Gradient) -> None:
+        def step() -> None:
+            if self._optimizer is None:
+                self._session.refresh()  # another handle may have assigned one
+            self._store.apply(self._without_padding(gradient), self._rule())
+
+        self._reporting(step)
+
+    def _write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
+        return self._reporting(lambda: self._store.write(keys, rows, counts))
+
+    def _add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
+        self._reporting(lambda: self._store.add(keys, rows, counts))
+
+    def _touch(self, keys: Array, counts: Array | None = None) -> None:
+        self._reporting(lambda: self._store.touch(keys, counts))
+
+    def _erase(self, keys: Array) -> int:
+        return len(self._store.erase(keys))
+
+    def insert(self, keys: Any) -> None:
+        """Make rows for the absent keys now, at their first values."""
+        self._write(as_keys(keys).reshape(-1), None)
+
+    def expire(self, older_than: int) -> int:
+        older_than = whole_number("older_than", older_than)
+        return sum(self._reporting(lambda: self._session.write_all("expire", older_than)))
+
+    def reserve(self, n: int) -> None:
+        n = whole_number("capacity", n, 0, self.shards * MAX_ROWS)
+        with self._store.lock.writing:
+            self._store.reserve(n)
+
+    def clear(self) -> None:
+        with self._store.lock.writing, self._store.lock.frozen:
+            super().clear()
+
+    # ---- Copies
+
+    def _settings(self) -> Settings:
+        return {**self._session.settings(), "missing": self.missing}
+
+    def _stores(self) -> dict[str, Store]:
+        return {"rows": self._store, "waiting": self._waiting}
+
+    def _reopen(self, settings: Settings) -> None:
+        """Become an empty table with these settings, on the same shards."""
+        _limit(settings["max_rows"], self.shards)
+        routing = self._store.routing
+        self._session.open([partial(Part, settings, routing, i) for i in range(self.shards)])
+        self.missing = settings["missing"]
+
+    def _become(self, other: EmbeddingTable) -> None:
+        """Take on another table's settings, rows and state."""
+        with self._store.lock.writing, other._store.lock.frozen:
+            self._reopen(other._settings())
+            with self._store.lock.frozen:
+                for name, source in other._stores().items():
+                    for chunk in source.export(list(source.columns), _COPY_ROWS):
+                        self._stores()[name].restore(chunk)
+
+    def _placement(self) -> dict[str, Any]:
+        """What a copy keeps of where the table is. It has a name of its own, and one trainer."""
+        return {
+            "shards": self.shards,
+            "height_sections": self.height_sections,
+            "threads": self._plan.threads,
+            "namespace": self.namespace,
+            "timeout": self.timeout,
+        }
+
+    def _start_as(self, other: EmbeddingTable, **options: Any) -> None:
+        ShardedTable.__init__(self, other.row_shape, dtype=other.dtype, **options)
+        with self._closed_on_error():
+            self._become(other)
+
+    def to(self, device: Any) -> Self:
+        """A copy on new shards, with all its settings and state."""
+        copy = object.__new__(type(self))
+        copy._start_as(self, device=device, on_evict=self.on_evict, **self._placement())
+        return copy
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "placement": self._placement()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        local = object.__new__(EmbeddingTable)
+        local.__setstate__(state)
+        self._start_as(local, **state["placement"])
+
+
+def _text(name: str, value: Any) -> str:
+    if not instance_of(name, value, str):
+        raise ValueError(f"{name} must not be empty")
+    return str(value)
+
+
+def _list_of(name: str, values: Any, check: Callable[[str, Any], _Result]) -> list[_Result] | None:
+    if values is None:
+        return None
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list with an entry for each shard, got {values!r}")
+    return [check(f"each of {name}", value) for value in values]
+
+
+def _count(shards: int | None, **lists: Sequence[Any] | None) -> int:
+    lengths = {name: len(values) for name, values in lists.items() if values is not None}
+    shards = next(iter(lengths.values()), 2) if shards is None else shards
+    shards = whole_number("shards", shards, 1, MAX_SHARDS)
+    for name, length in lengths.items():
+        if length != shards:
+            raise ValueError(f"{name} needs an entry for each of the {shards} shards, got {length}")
+    return shards
+
+
+def _limit(max_rows: int | None, shards: int) -> int | None:
+    if max_rows is None:
+        return None
+    return whole_number(f"max_rows, for {shards} shards,", max_rows, shards, shards * MAX_ROWS)
+
+
+def _trainer(trainer_id: int, plan: Plan) -> int:
+    return whole_number("trainer_id", trainer_id, 0, (plan.trainers or 2**63) - 1)
+
+
+def _seconds(timeout: float) -> float:
+    if (seconds := real_number("timeout", timeout)) <= 0:
+        raise ValueError(f"timeout must be above 0 seconds, got {timeout}")
+    return seconds
