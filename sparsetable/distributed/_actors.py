@@ -47,11 +47,15 @@ def _named(name: str, namespace: str) -> Any:
         return ray.get_actor(name, namespace)
 
 
+def _live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+
+
 def _node(place: str) -> str | None:
     """The id of the live node that has this id, address or host name, with or without a port."""
-    for node in ray.nodes():
+    for node in _live_nodes():
         names = {node["NodeID"], node["NodeManagerAddress"], node["NodeManagerHostname"]}
-        if node["Alive"] and names & {place, place.rpartition(":")[0]}:
+        if names & {place, place.rpartition(":")[0]}:
             return str(node["NodeID"])
     return None
 
@@ -89,7 +93,7 @@ class Actors:
             )
         for place in plan.epmap or ():
             if _node(place) is None:
-                known = sorted({n["NodeManagerAddress"] for n in ray.nodes() if n["Alive"]})
+                known = sorted({n["NodeManagerAddress"] for n in _live_nodes()})
                 raise ValueError(f"epmap names {place!r}, but the cluster's nodes are {known}")
         actors = cls(plan, [], address)
         try:

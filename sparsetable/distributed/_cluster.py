@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants, services
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 _joining = threading.Lock()
 
@@ -114,9 +115,9 @@ def _start() -> None:
     home = Path(tempfile.mkdtemp(prefix="sparsetable-ray-"))
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     atexit.register(_stop, home, os.getpid())
-    with suppress(OSError):  # Ray's token belongs where other processes look for it
-        (Path.home() / ".ray").mkdir(mode=0o700, exist_ok=True)
-        (home / ".ray").symlink_to(Path.home() / ".ray")
+    # The token belongs in the real home, where other processes look for it.
+    ensure_token_if_auth_enabled()
+    (home / ".ray").symlink_to(Path.home() / ".ray")
     variables = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     with _on_loopback(), _environment(**variables, RAY_USAGE_STATS_ENABLED="0"):
         # Finding a TPU would make it ask the metadata service too.

@@ -139,11 +139,11 @@ class Session:
                 self.prefetches.pop().results()
 
     def _deliver(self, write: _Write, patience: float) -> list[Any]:
-        if write.method != "step":
-            method, head = "write", (write.number, self.report, write.method)
-        else:
-            method, head = "step", (write.number, patience)
-        arguments = {shard: (*head, *rest) for shard, rest in enumerate(write.arguments)}
+        method = "step" if write.method == "step" else "write"
+        head = (patience,) if method == "step" else (self.report, write.method)
+        arguments = {
+            shard: (write.number, *head, *rest) for shard, rest in enumerate(write.arguments)
+        }
         outcomes = self._send(method, arguments).results()
         if Unfinished.STAGED in outcomes:
             with self._hold():

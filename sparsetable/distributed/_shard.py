@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import ray
@@ -27,6 +27,7 @@ from sparsetable.distributed._messages import (
 )
 from sparsetable.distributed._part import Part
 
+_Result = TypeVar("_Result")
 _TICK = 0.1  # seconds between looks at a hold's lease
 _WITHOUT_ROWS = ("ping", "hold", "release", "open")
 
@@ -115,7 +116,7 @@ class Shard:
                 self._let_go()
         return True
 
-    async def _work(self, caller: Caller, kind: str, job: Callable[[], Any]) -> Any:
+    async def _work(self, caller: Caller, kind: str, job: Callable[[], _Result]) -> _Result:
         if not caller.hold:
             return job()
         await self._until(lambda: self.job is None)
@@ -130,7 +131,7 @@ class Shard:
         pass
 
     async def address(self, caller: Caller) -> str:
-        return str(ray.util.get_node_ip_address())
+        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     # ---- Reads and writes
 
@@ -150,7 +151,9 @@ class Shard:
             lambda: (
                 self.job is None
                 and (
-                    self.holder is None or caller.hold or number <= self.owed.get(caller.handle, 0)
+                    self.holder is None
+                    or caller.hold > 0
+                    or number <= self.owed.get(caller.handle, 0)
                 )
             )
         )
@@ -168,7 +171,6 @@ class Shard:
     ) -> Reply | Failed | Unfinished:
         if (known := await self._turn(caller, number)) is not None:
             return known
-        outcome: Reply | Failed
         outcome = await self._work(
             caller, "writing", lambda: self._attempt(method, arguments, report)
         )

@@ -145,7 +145,7 @@ class RoutedStore(Store):
 
         def assemble() -> Array:
             direct = out is not None and missing != "keep"
-            rows = out if direct else np.empty(shape, layout.read_dtype)
+            rows: Array = out if direct else np.empty(shape, layout.read_dtype)
             flat, present = rows.reshape(keys.size, layout.width), np.empty(keys.size, bool)
             for share, answer in zip(shares, calls, strict=True):
                 ((distinct_rows, distinct_found),) = checked([answer])

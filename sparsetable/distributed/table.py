@@ -5,12 +5,11 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from sparsetable._checks import instance_of, real_number, whole_number
-from sparsetable._settings import Settings, check_kind, describe
+from sparsetable._settings import Settings, check_kind
 from sparsetable._store.base import MAX_COUNT, MAX_ROWS, Array, Chunk, Gradient, Rule, Store
 from sparsetable._store.cpu.threads import MAX_THREADS
 from sparsetable.distributed import _cluster
@@ -378,6 +377,16 @@ class ShardedTable(EmbeddingTable):
                 for name, source in other._stores().items():
                     for chunk in source.export(list(source.columns), _COPY_ROWS):
                         self._stores()[name].restore(chunk)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `load_state_dict` fills a table by giving it another's attributes, which would cut this
+        # one off from its shards.
+        if name == "__dict__":
+            other = object.__new__(EmbeddingTable)
+            other.__dict__ = value
+            self._become(other)
+        else:
+            super().__setattr__(name, value)
 
     def _placement(self) -> dict[str, Any]:
         """What a copy keeps of where the table is. It has a name of its own, and one trainer."""
