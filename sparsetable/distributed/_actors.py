@@ -173,6 +173,7 @@ class Round:
         actors.require_usable()
         self._actors, self._caller = actors, caller
         self._method, self._arguments = method, arguments
+        self.shards = list(arguments)
         self._calls = {shard: self._send(shard) for shard in arguments}
 
     def _lost(self, shard: int, what: str) -> ShardLostError:

@@ -1,20 +1,31 @@
-"""Dividing a batch among shards, and putting their rows back in its order."""
+"""Dividing a batch among shards, and putting their rows back in its order.
+
+Each is one pass on one thread. They wait for memory, and OpenMP's idle threads would then spin on
+the cores that Ray and nearby shards need next.
+"""
 
 from cpython.pystate cimport PyThreadState
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint64_t
+from cython cimport floating
+from libc.math cimport fabs, fabsf
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t, uintptr_t
 from libc.string cimport memcpy
 
-from sparsetable._store.cpu.intrinsics cimport multiply_high, prefetch, prefetch_to_write
-from sparsetable._store.cpu.threads cimport release_gil, restore_gil, run, threads_for
+from sparsetable._store.cpu.intrinsics cimport (
+    float_mode, ieee_mode, multiply_high, prefetch, set_float_mode,
+)
+from sparsetable._store.cpu.threads cimport release_gil, restore_gil
 from sparsetable._store.formulas cimport mix
 
-import numpy as np
+import secrets
+
+include "../_store/cpu/arrays.pxi"
 
 
 cdef enum:
-    CHUNK = 2048  # rows in one task
-    AHEAD = 8
-    LINE = 64
+    AHEAD = 16
+
+
+cdef uint64_t SEED = secrets.randbits(64)  # so that no choice of keys makes a batch slow
 
 
 def hashed_owners(const int64_t[::1] keys, uint64_t shards):
@@ -27,53 +38,114 @@ def hashed_owners(const int64_t[::1] keys, uint64_t shards):
     return result
 
 
-def positions_by_owner(const uint16_t[::1] owners, Py_ssize_t shards):
-    """[np.flatnonzero(owners == shard) for shard in range(shards)]"""
-    order, ends = np.empty(owners.shape[0], np.int64), np.zeros(shards + 1, np.int64)
-    cdef int64_t[::1] positions = order, places = ends
-    cdef Py_ssize_t i
-    for i in range(owners.shape[0]):
-        places[owners[i] + 1] += 1
-    for i in range(shards):
-        places[i + 1] += places[i]
-    for i in range(owners.shape[0]):
-        positions[places[owners[i]]] = i
-        places[owners[i]] += 1
-    return np.split(order, ends[:shards - 1])
+def first_positions(const int64_t[::1] keys, int32_t[::1] buckets, int32_t[::1] firsts):
+    """firsts[i] = list(keys).index(keys[i]). `buckets` is scratch, a power of two above the keys."""
+    cdef Py_ssize_t i, n = keys.shape[0]
+    cdef uint64_t at, mask = buckets.shape[0] - 1
+    buckets[:] = -1
+    cdef PyThreadState* state = release_gil(64 * n)
+    for i in range(n):
+        prefetch(&buckets[mix(keys[min(i + AHEAD, n - 1)] + SEED) & mask])
+        at = mix(keys[i] + SEED) & mask
+        while buckets[at] >= 0 and keys[buckets[at]] != keys[i]:
+            at = (at + 1) & mask
+        firsts[i] = buckets[at] = i if buckets[at] < 0 else buckets[at]
+    restore_gil(state)
 
 
-cdef struct Spread:
-    const uint8_t* rows
-    const int64_t* sources
-    const int64_t* positions
-    uint8_t* out
-    Py_ssize_t n, nbytes
+def group(const int32_t[::1] firsts, const uint16_t[::1] owners, Py_ssize_t shards):
+    """Number the distinct keys by shard, then in order of appearance.
 
-
-cdef void spread_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
-    cdef Spread job = (<Spread*>context)[0]
-    cdef Py_ssize_t i, line, ahead, nbytes = job.nbytes
-    for i in range(task * CHUNK, min((task + 1) * CHUNK, job.n)):
-        ahead = min(i + AHEAD, job.n - 1)
-        for line in range(min((nbytes + LINE - 1) // LINE, 4)):
-            prefetch(job.rows + job.sources[ahead] * nbytes + line * LINE)
-            prefetch_to_write(job.out + job.positions[ahead] * nbytes + line * LINE)
-        memcpy(job.out + job.positions[i] * nbytes, job.rows + job.sources[i] * nbytes, nbytes)
+    Returns each position's number; each number's first position; and where each shard's start.
+    """
+    cdef Py_ssize_t i, n = firsts.shape[0]
+    starts = np.zeros(shards + 1, np.int64)
+    cdef int64_t[::1] following = starts
+    for i in range(n):
+        following[owners[i] + 1] += firsts[i] == i
+    following = np.cumsum(starts, out=starts).copy()
+    places, positions = np.empty(n, np.int64), np.empty(starts[shards], np.int64)
+    cdef int64_t[::1] place = places, position = positions
+    cdef int64_t number
+    for i in range(n):
+        place[i] = following[owners[i]]
+        following[owners[i]] += firsts[i] == i
+        number = place[i] = place[firsts[i]]
+        position[number] = firsts[i]
+    return places, positions, starts
 
 
 def spread(
-    const uint8_t[:, ::1] rows,
-    const int64_t[::1] sources,
-    const int64_t[::1] positions,
+    list parts,
+    const int64_t[::1] starts,
+    const uint16_t[::1] owners,
+    const int64_t[::1] places,
     uint8_t[:, ::1] out,
 ):
-    """out[positions] = rows[sources], where no position repeats."""
-    if rows.shape[1] != out.shape[1]:
-        raise ValueError(f"expected rows of {out.shape[1]} bytes, got {rows.shape[1]}")
-    cdef Spread job = Spread(
-        &rows[0, 0], &sources[0], &positions[0], &out[0, 0], positions.shape[0], out.shape[1]
-    )
-    cdef Py_ssize_t work = job.n * (LINE + job.nbytes)
-    cdef PyThreadState* state = release_gil(work)
-    run(spread_task, &job, (job.n + CHUNK - 1) // CHUNK, threads_for(work))
+    """out[:] = np.concatenate(parts)[places], where the row for position i is in parts[owners[i]]."""
+    cdef Py_ssize_t i, n = places.shape[0], nbytes = out.shape[1]
+    cdef uintptr_t[::1] bases = np.zeros(len(parts), np.uintp)
+    cdef const uint8_t[:, ::1] part
+    for i in range(len(parts)):
+        if starts[i] < starts[i + 1]:
+            part = parts[i]
+            if part.shape[0] != starts[i + 1] - starts[i] or part.shape[1] != nbytes:
+                raise ValueError(f"shard {i} sent rows of the wrong shape")
+            bases[i] = <uintptr_t>&part[0, 0] - starts[i] * nbytes
+    cdef PyThreadState* state = release_gil(n * nbytes)
+    for i in range(n):
+        memcpy(&out[i, 0], <void*>(bases[owners[i]] + places[i] * nbytes), nbytes)
     restore_gil(state)
+
+
+def sum_rows(
+    const floating[:, ::1] rows,
+    const int64_t[::1] sources,
+    const floating[::1] weights,
+    const int32_t[::1] firsts,
+    const int64_t[::1] places,
+    floating[:, ::1] sums,
+    floating[::1] largest,
+):
+    """sums[:] = 0, then np.add.at(sums, places, weights[:, None] * rows[sources]).
+
+    `largest` is raised to each column's greatest magnitude on the way, or to NaN if not finite.
+    """
+    cdef Py_ssize_t i, n = places.shape[0], width = rows.shape[1]
+    cdef uint64_t mode = float_mode()
+    cdef bint has_sources = sources is not None, has_weights = weights is not None
+    cdef PyThreadState* state = release_gil(n * width * sizeof(floating))
+    set_float_mode(ieee_mode(mode))
+    for i in range(n):
+        add_term(
+            &sums[places[i], 0],
+            &rows[sources[i] if has_sources else i, 0],
+            weights[i] if has_weights else 1,
+            firsts[i] == i,
+            &largest[0],
+            width,
+        )
+    set_float_mode(mode)
+    restore_gil(state)
+
+
+cdef inline void add_term(
+    floating* total, const floating* row, floating weight, bint is_first, floating* largest,
+    Py_ssize_t width,
+) noexcept nogil:
+    cdef Py_ssize_t j
+    cdef floating size, zero = 0
+    if is_first:
+        for j in range(width):
+            total[j] = weight * row[j]
+    else:
+        for j in range(width):
+            total[j] += weight * row[j]
+    for j in range(width):
+        size = fabsf(total[j]) if floating is float else fabs(total[j])
+        largest[j] = (size if size > largest[j] else largest[j]) + size * zero
+
+
+def empty(tuple shape, dtype):
+    """np.empty(shape, dtype), in memory that a loop gets back without faulting it in again."""
+    return new_array(0, NULL, shape, np.dtype(dtype))

@@ -10,6 +10,7 @@ from sparsetable._settings import Settings, describe, rebuild
 from sparsetable._store.base import Array, Chunk, Gradient
 from sparsetable._store.cpu.store import CpuStore
 from sparsetable.distributed._messages import Magnitudes, Reply, Size
+from sparsetable.distributed._parcel import parcel
 from sparsetable.distributed._routing import Routing
 from sparsetable.embedding import EmbeddingTable
 
@@ -68,14 +69,14 @@ class Part:
         store = self.table._stores()[part]
         return Size(len(store), store.nbytes, store.capacity, store.removals, store.step)
 
-    def has(self, part: str, keys: Array) -> Array:
-        return self.table._stores()[part].has(keys)
+    def has(self, keys: Array, part: str) -> Chunk:
+        return {"found": self.table._stores()[part].has(keys)}
 
-    def read(self, keys: Array, missing: str, tell_found: bool) -> tuple[Array, Array | None]:
+    def read(self, keys: Array, missing: str, tell_found: bool) -> Chunk:
         found = np.empty(len(keys), bool) if tell_found else None
-        return self.table._store.read(keys, missing, None, found), found
+        return {"rows": parcel(self.table._store.read(keys, missing, None, found)), "found": found}
 
-    def gather(self, part: str, keys: Array, names: Sequence[str]) -> Chunk:
+    def gather(self, keys: Array, part: str, names: Sequence[str]) -> Chunk:
         return self.table._stores()[part].gather(keys, names)
 
     def export(

@@ -1,44 +1,17 @@
-"""Which shard holds which key."""
+"""Which shard holds which key, and a batch divided that way."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from sparsetable._arrays import check_indices, matrix
-from sparsetable._store.base import Array
-from sparsetable._store.cpu.device import CPU
+from sparsetable._store.base import Array, Gradient
 from sparsetable.distributed import _kernels
 
 MAX_SHARDS = 2**16
-
-
-class Share(NamedTuple):
-    """What one shard gets of a batch."""
-
-    positions: Array  # in the batch
-    keys: Array  # distinct
-    inverse: Array  # for each position, its place in `keys`
-    counts: Array
-
-    def _final(self, order: slice) -> Array:
-        final = np.empty((len(self.keys), 1), np.int64)
-        inverse = np.ascontiguousarray(self.inverse[order])
-        return CPU.copy_rows(self.positions[order, None], inverse, final, gather=False)[:, 0]
-
-    def first(self) -> Array:
-        """Where each key first occurs in the batch."""
-        return self._final(slice(None, None, -1))
-
-    def last(self) -> Array:
-        return self._final(slice(None))
-
-    def spread(self, rows: Array, out: Array) -> None:
-        """Copy a row for each of `keys` to that key's positions in `out`, which is contiguous."""
-        rows = np.ascontiguousarray(matrix(rows))
-        _kernels.spread(
-            rows.view(np.uint8), self.inverse, self.positions, matrix(out).view(np.uint8)
-        )
 
 
 @dataclass(frozen=True)
@@ -58,16 +31,57 @@ class Routing:
         ends = np.cumsum(self.height_sections[:-1], dtype=np.int64)
         return np.searchsorted(ends, keys, side="right").astype(np.uint16)
 
-    def positions(self, keys: Array) -> list[Array]:
-        """For each shard, where its keys are among the flat `keys`, in order."""
-        return _kernels.positions_by_owner(self.owners(keys), self.shards)
-
-    def shares(self, keys: Array, counts: Array | None = None) -> list[Share]:
-        return [
-            Share(at, *CPU.distinct(keys[at], None if counts is None else counts[at]))
-            for at in self.positions(keys)
-        ]
-
     def portion(self, rows: int, shard: int) -> int:
         """One shard's part of a number of rows. The parts add up to it."""
         return rows // self.shards + (shard < rows % self.shards)
+
+
+class Batch:
+    """A batch's distinct keys, shard by shard, and in each in order of first appearance."""
+
+    def __init__(self, keys: Array, routing: Routing) -> None:
+        self.keys = keys = keys.flatten()  # a copy, which the caller cannot change
+        self._owners, self._firsts = routing.owners(keys), np.empty(len(keys), np.int32)
+        buckets = _kernels.empty((2 << len(keys).bit_length(),), np.int32)
+        _kernels.first_positions(keys, buckets, self._firsts)
+        self._places, self.first, self._starts = _kernels.group(
+            self._firsts, self._owners, routing.shards
+        )
+        self.distinct = keys[self.first]
+
+    def split(self, *columns: Array | None) -> list[tuple[Array, ...]]:
+        """For each shard, its distinct keys and its entries of columns that go with them."""
+        return [
+            tuple(None if a is None else a[start:stop] for a in (self.distinct, *columns))
+            for start, stop in pairwise(self._starts.tolist())
+        ]
+
+    @cached_property
+    def last(self) -> Array:
+        """Where each distinct key last occurs."""
+        last = self.first.copy()
+        np.maximum.at(last, self._places, np.arange(len(self.keys)))
+        return last
+
+    def counts(self, given: Array | None) -> Array:
+        """How often each distinct key occurs, if each position stands for `given` occurrences."""
+        return np.bincount(self._places, given, len(self.distinct)).astype(np.int64, copy=False)
+
+    def sums(self, terms: Gradient) -> tuple[Array, float]:
+        """Each distinct key's sum, in batch order, and a bound on them: NaN unless all are finite."""
+        rows, sources, weights = (
+            None if a is None else np.require(a, requirements="CA")
+            for a in (terms.rows, terms.sources, terms.weights)
+        )
+        width, dtype = terms.rows.shape[1], terms.rows.dtype
+        sums, largest = _kernels.empty((len(self.distinct), width), dtype), np.zeros(width, dtype)
+        _kernels.sum_rows(rows, sources, weights, self._firsts, self._places, sums, largest)
+        return sums, float(largest.max())
+
+    def spread(self, parts: Sequence[Array | None], out: Array) -> Array:
+        """Fill the contiguous `out` with a row for each key, from each shard's for its own."""
+        rows = [
+            None if p is None else np.ascontiguousarray(matrix(p)).view(np.uint8) for p in parts
+        ]
+        _kernels.spread(rows, self._starts, self._owners, self._places, matrix(out).view(np.uint8))
+        return out

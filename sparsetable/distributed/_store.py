@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,12 +26,14 @@ from sparsetable._store.cpu.device import CPU
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.lock import Lock
 from sparsetable._store.overflow import overflow_error
+from sparsetable.distributed import _kernels
 from sparsetable.distributed._actors import Round
 from sparsetable.distributed._messages import Size
-from sparsetable.distributed._routing import Routing, Share
+from sparsetable.distributed._routing import Batch, Routing
 from sparsetable.distributed._session import Session, checked
 
 _EXPORT_BYTES = 32 << 20  # of values, in one reply
+_RECENT_KEYS = 1 << 20
 
 
 class Prefetch:
@@ -71,6 +75,7 @@ class RoutedStore(Store):
 
     def __init__(self, session: Session, routing: Routing, lock: SharedLock, part: str) -> None:
         self.session, self.routing, self.part = session, routing, part
+        self._recent: deque[Batch] = deque(maxlen=2)  # with prefetch, the next lookup comes first
         self.lock = lock  # type: ignore[assignment]
 
     @property
@@ -101,13 +106,28 @@ class RoutedStore(Store):
 
     # ---- Reading
 
-    def _ask(
-        self, keys: Array, method: str, arguments: Callable[[Array], Sequence[object]]
-    ) -> tuple[list[Share], Round]:
-        """Start a read on the shards that have any of `keys`."""
-        shares = {i: s for i, s in enumerate(self.routing.shares(keys.reshape(-1))) if len(s.keys)}
-        calls = self.session.read(method, {i: arguments(s.keys) for i, s in shares.items()})
-        return list(shares.values()), calls
+    def _batch(self, keys: Array) -> Batch:
+        """An update mostly has the keys of a recent lookup, whose division is then used again."""
+        keys = keys.reshape(-1)
+        for batch in tuple(self._recent):
+            if np.array_equal(batch.keys[:8], keys[:8]) and np.array_equal(batch.keys, keys):
+                return batch
+        batch = Batch(keys, self.routing)
+        if len(keys) <= _RECENT_KEYS:
+            self._recent.append(batch)
+        return batch
+
+    def _ask(self, batch: Batch, method: str, *arguments: object) -> Round:
+        """Start a read on the shards that have any of the keys."""
+        parts = enumerate(batch.split())
+        return self.session.read(method, {i: (k, *arguments) for i, (k,) in parts if len(k)})
+
+    def _assemble(self, batch: Batch, calls: Round, out: Chunk) -> Chunk:
+        """Fill columns, which have an entry for each key, from the shards' answers."""
+        answers = dict(zip(calls.shards, checked(calls), strict=True))
+        for name, column in out.items():
+            batch.spread([answers.get(i, {}).get(name) for i in self.session.shards], column)
+        return out
 
     def find(self, keys: Array) -> Array:
         raise TypeError(
@@ -115,21 +135,15 @@ class RoutedStore(Store):
         )
 
     def has(self, keys: Array) -> Array:
-        found = np.empty(keys.size, bool)
+        batch, out = self._batch(keys), {"found": np.empty(keys.size, bool)}
         with self.lock.reading:
-            shares, calls = self._ask(keys, "has", lambda distinct: (self.part, distinct))
-            for share, answer in zip(shares, checked(calls), strict=True):
-                share.spread(answer, found)
-        return found.reshape(keys.shape)
+            self._assemble(batch, self._ask(batch, "has", self.part), out)
+        return out["found"].reshape(keys.shape)
 
     def gather(self, keys: Array, names: Sequence[str]) -> Chunk:
-        shares, calls = self._ask(keys, "gather", lambda distinct: (self.part, distinct, names))
-        columns = {name: self.columns[name] for name in names}
-        chunk = {name: np.empty((len(keys), *c.shape), c.dtype) for name, c in columns.items()}
-        for share, answer in zip(shares, checked(calls), strict=True):
-            for name in names:
-                share.spread(answer[name], chunk[name])
-        return chunk
+        batch, columns = self._batch(keys), {name: self.columns[name] for name in names}
+        out = {name: np.empty((len(keys), *c.shape), c.dtype) for name, c in columns.items()}
+        return self._assemble(batch, self._ask(batch, "gather", self.part, names), out)
 
     def prefetch(
         self, keys: Array, missing: str, out: Array | None = None, found: Array | None = None
@@ -137,32 +151,30 @@ class RoutedStore(Store):
         """Start a `read`. The handle's later writes wait for it."""
         layout, tell_found = self.layout, missing in ("keep", "error") or found is not None
         self.routing.check(keys, layout.padding_key)
-        request = "init" if missing == "init" else "zeros", tell_found
+        batch, shape = self._batch(keys), keys.shape + layout.shape
         with self.lock.reading:
-            shares, calls = self._ask(keys, "read", lambda distinct: (distinct, *request))
+            calls = self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
             self.session.prefetches.add(calls)
-        shape, flat_keys = keys.shape + layout.shape, keys.flatten() if tell_found else None
 
         def assemble() -> Array:
-            direct = out is not None and missing != "keep"
-            rows: Array = out if direct else np.empty(shape, layout.read_dtype)
-            flat, present = rows.reshape(keys.size, layout.width), np.empty(keys.size, bool)
-            for share, answer in zip(shares, calls, strict=True):
-                ((distinct_rows, distinct_found),) = checked([answer])
-                share.spread(distinct_rows, flat)
-                if tell_found:
-                    share.spread(distinct_found, present)
-            if flat_keys is not None:
-                if found is not None:
-                    found[...] = present.reshape(found.shape)
-                if layout.padding_key is not None:
-                    present |= flat_keys == layout.padding_key
-                if missing == "error" and not present.all():
-                    raise absent_error(flat_keys[~present].tolist())
-                if missing == "keep" and out is not None:
-                    np.copyto(out.reshape(flat.shape), flat, where=present[:, None])
-                    return out
-            return rows.reshape(shape)
+            is_direct = out is not None and missing != "keep"
+            rows: Array = out if is_direct else _kernels.empty(shape, layout.read_dtype)
+            flat = rows.reshape(len(batch.keys), layout.width)
+            if not tell_found:
+                self._assemble(batch, calls, {"rows": flat})
+                return rows
+            present = np.empty(len(flat), bool)
+            self._assemble(batch, calls, {"rows": flat, "found": present})
+            if found is not None:
+                found[...] = present.reshape(found.shape)
+            if layout.padding_key is not None:
+                present |= batch.keys == layout.padding_key
+            if missing == "error" and not present.all():
+                raise absent_error(batch.keys[~present].tolist())
+            if missing == "keep" and out is not None:
+                np.copyto(out.reshape(flat.shape), flat, where=present[:, None])
+                return out
+            return rows
 
         return Prefetch(calls, assemble)
 
@@ -182,7 +194,7 @@ class RoutedStore(Store):
         winners: Array | None = None,
     ) -> Array:
         # Sums by shard would round differently, so the batch's rows are pooled here, in its order.
-        layout, distinct = self.layout, CPU.distinct(keys)[0]
+        layout, distinct = self.layout, self._batch(keys).distinct
         if layout.padding_key is not None:
             distinct = distinct[distinct != layout.padding_key]
         batch = CPU.new_store(replace(layout, dtype=layout.read_dtype, counted=False))
@@ -205,54 +217,44 @@ class RoutedStore(Store):
 
     # ---- Writing
 
-    def _shares_to_write(self, keys: Array, counts: Array | None) -> list[Share]:
+    def _batch_to_write(self, keys: Array) -> Batch:
         self.routing.check(keys, self.layout.padding_key)
-        return self.routing.shares(keys, counts)
+        return self._batch(keys)
 
-    def _sums(self, terms: Gradient) -> list[Gradient]:
-        """For each shard, its distinct keys with their sums and counts."""
-        self.routing.check(terms.keys, self.layout.padding_key)
-        return [CPU.reduce_by_key(terms.take(at)) for at in self.routing.positions(terms.keys)]
-
-    def _write_rows(self, method: str, arguments: list[tuple[Array, Array, Array]]) -> list[Array]:
+    def _write_rows(
+        self, method: str, batch: Batch, rows: Array | None, counts: Array | None
+    ) -> list[Array]:
         """Rows so large that they would undo another handle's proof are written under a hold."""
-        ceiling = self.session.terms.ceiling
-        largest = max(0.0 if rows is None else kernels.largest(rows) for _, rows, _ in arguments)
-        if ceiling is not None and largest <= ceiling.values:
-            return self.session.write(method, arguments)
-        with self.session.hold():
-            return self.session.write(method, arguments)
+        ceiling, largest = self.session.terms.ceiling, 0 if rows is None else kernels.largest(rows)
+        is_harmless = ceiling is not None and largest <= ceiling.values
+        with nullcontext() if is_harmless else self.session.hold():
+            return self.session.write(method, batch.split(rows, batch.counts(counts)))
 
     def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
-        shares, is_new = self._shares_to_write(keys, counts), np.zeros(len(keys), bool)
-        arguments = [
-            (s.keys, None if rows is None else CPU.copy_rows(rows, s.last(), None, True), s.counts)
-            for s in shares
-        ]
-        for share, answer in zip(shares, self._write_rows("write", arguments), strict=True):
-            is_new[share.first()] = answer
+        batch, is_new = self._batch_to_write(keys), np.zeros(len(keys), bool)
+        rows = None if rows is None else CPU.copy_rows(rows, batch.last, None, gather=True)
+        is_new[batch.first] = np.concatenate(self._write_rows("write", batch, rows, counts))
         return is_new
 
     def add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
-        sums = self._sums(Gradient(keys, rows, counts=counts))
-        self._write_rows("add", [(each.keys, each.rows, each.counts) for each in sums])
+        batch = self._batch_to_write(keys)
+        self._write_rows("add", batch, batch.sums(Gradient(keys, rows))[0], counts)
 
     def touch(self, keys: Array, counts: Array | None) -> None:
-        self.session.write("touch", [(s.keys, s.counts) for s in self.routing.shares(keys, counts)])
+        batch = self._batch(keys)
+        self.session.write("touch", batch.split(batch.counts(counts)))
 
     def erase(self, keys: Array) -> Array:
-        arguments = [(share.keys,) for share in self.routing.shares(keys)]
-        return np.concatenate(self.session.write("erase", arguments))
+        return np.concatenate(self.session.write("erase", self._batch(keys).split()))
 
-    def _finite_sums(self, gradient: Gradient) -> tuple[list[Gradient], float]:
-        """`_sums`, and their largest magnitude."""
-        sums, largest = self._sums(gradient), 0.0
-        for each in sums:
-            each.largest = kernels.largest(each.rows)
-            if not math.isfinite(each.largest):
-                raise overflow_error(each.keys[np.isfinite(each.rows).all(axis=1).argmin()])
-            largest = max(largest, each.largest)
-        return sums, largest
+    def _divided(self, gradient: Gradient) -> tuple[list[Gradient], float]:
+        """Each shard's distinct keys with their sums and counts, and a bound on all the sums."""
+        batch = self._batch_to_write(gradient.keys)
+        sums, largest = batch.sums(gradient)
+        if not math.isfinite(largest):
+            raise overflow_error(batch.keys[batch.first[~np.isfinite(sums).all(axis=1)].min()])
+        parts = batch.split(sums, batch.counts(gradient.counts))
+        return [Gradient(k, rows, counts=n, largest=largest) for k, rows, n in parts], largest
 
     def check(self, gradient: Gradient, rule: Rule) -> None:
         self.routing.check(gradient.keys, None)
@@ -260,14 +262,14 @@ class RoutedStore(Store):
         bound = weight * kernels.largest(gradient.rows) * len(gradient.keys)
         if self.session.surely_fits(rule, bound):
             return
-        sums, largest = self._finite_sums(gradient)
+        parts, largest = self._divided(gradient)
         if not self.session.surely_fits(rule, largest):
             optimizer = describe(self.session.mirror.optimizer)
-            checked(self.session.read("check", {i: (g, optimizer) for i, g in enumerate(sums)}))
+            checked(self.session.read("check", {i: (g, optimizer) for i, g in enumerate(parts)}))
 
     def apply(self, gradient: Gradient, rule: Rule) -> None:
-        sums, largest = self._finite_sums(gradient)
-        self.session.step(sums, self.session.surely_fits(rule, largest))
+        parts, largest = self._divided(gradient)
+        self.session.step(parts, self.session.surely_fits(rule, largest))
 
     # ---- Whole stores
 
@@ -277,8 +279,9 @@ class RoutedStore(Store):
 
     def restore(self, chunk: Chunk) -> None:
         self.routing.check(chunk["keys"], None)
-        shares = self.routing.positions(chunk["keys"])
-        self._on_each("restore", [[{name: a[at] for name, a in chunk.items()}] for at in shares])
+        owners = self.routing.owners(chunk["keys"])
+        masks = (owners == shard for shard in self.session.shards)
+        self._on_each("restore", [[{name: a[at] for name, a in chunk.items()}] for at in masks])
 
     def set_states(self, states: dict[str, Column], keep: bool) -> None:
         raise TypeError("shards make their own state, when the table is given an optimizer")
