@@ -2,7 +2,8 @@
 
 From the top down: `table` is the front end, over the store in `_store`, which divides each batch
 by `_routing`. `_session` and `_shard` are the two ends of the protocol in `_messages`, which keeps
-the shards in step. `_part` is a shard's rows. `_actors` and `_cluster` deal with Ray.
+the shards in step. `_part` is a shard's rows, which `_checkpoints` saves and restores.
+`_actors` and `_cluster` deal with Ray.
 """
 
 from importlib.util import find_spec

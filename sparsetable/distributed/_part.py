@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from sparsetable import _checkpoint
 from sparsetable._bounds import Evicted
+from sparsetable._checkpoint import CheckpointError, Order, tables
 from sparsetable._settings import Settings, describe, rebuild
 from sparsetable._store.base import Array, Chunk, Gradient
 from sparsetable._store.cpu.store import CpuStore
@@ -39,7 +41,9 @@ def whole_settings(parts: Sequence[Settings]) -> Settings:
 class Part:
     """Its methods are what a handle can ask of a shard. The handle has checked their arguments."""
 
-    def __init__(self, settings: Settings, routing: Routing, number: int) -> None:
+    def __init__(
+        self, settings: Settings, routing: Routing, number: int, metadata: Any, origins: set[str]
+    ) -> None:
         self.routing, self.number = routing, number
         # LFU ages each shard by its own count of writes, so the same shards go on from their own.
         if len(settings.get("shard_counters", ())) == routing.shards:
@@ -48,6 +52,7 @@ class Part:
             counters = {name: self._portion(n) for name, n in settings["counters"].items()}
         max_rows = self._portion(settings["max_rows"])
         self.table = empty_table({**settings, "max_rows": max_rows, "counters": counters})
+        self.table.metadata, self.table._history.lineage.origins = metadata, origins
 
     def _portion(self, rows: int | None) -> int | None:
         return rows and self.routing.portion(rows, self.number)
@@ -91,6 +96,34 @@ class Part:
     def check(self, gradient: Gradient, optimizer: Settings | None) -> None:
         self._use(optimizer)
         self.table._check(gradient)
+
+    # ---- Checkpoints
+
+    def metadata(self) -> Any:
+        return self.table.metadata
+
+    def origins(self) -> set[str]:
+        return tables.inherited(self.table).lineage.origins
+
+    def fingerprint(self) -> object:
+        return tables._fingerprint(self.table)
+
+    def can_follow(self, order: Order) -> bool:
+        return _checkpoint.can_follow(self.table, order)
+
+    def save(self, order: Order) -> _checkpoint.Part:
+        if not order.folder.is_dir():
+            raise CheckpointError(
+                f"shard {self.number} does not see {order.folder}, so nothing was saved. "
+                "Save to a file system that all the machines share."
+            )
+        notes = {"routing": self.routing.description(), "counters": self.settings()["counters"]}
+        is_whole = self.routing.shards == 1
+        return _checkpoint.write_part(self.table, order, self.number, notes=notes, index=is_whole)
+
+    def saved(self, order: Order, metadata: Any) -> None:
+        _checkpoint.settle(self.table, order)
+        self.table.metadata = metadata
 
     # ---- Writing
 

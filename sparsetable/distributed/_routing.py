@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from sparsetable._store.base import Array, Gradient
 from sparsetable.distributed import _kernels
 
 MAX_SHARDS = 2**16
+HASH_VERSION = 1  # checkpoints name it, so it must change with `hashed_owners`
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,11 @@ class Routing:
             return _kernels.hashed_owners(np.ascontiguousarray(keys), self.shards)
         ends = np.cumsum(self.height_sections[:-1], dtype=np.int64)
         return np.searchsorted(ends, keys, side="right").astype(np.uint16)
+
+    def description(self) -> dict[str, Any]:
+        """For a checkpoint. Shards with an equal one read only the files that they would write."""
+        sections = None if self.height_sections is None else list(self.height_sections)
+        return {"shards": self.shards, "height_sections": sections, "hash": HASH_VERSION}
 
     def portion(self, rows: int, shard: int) -> int:
         """One shard's part of a number of rows. The parts add up to it."""

@@ -268,16 +268,24 @@ class Session:
 
     # ---- Beginning and ending
 
-    def open(self, makers: Sequence[Callable[[], Part]]) -> None:
-        """Start every shard again, whatever became of it, from the part that its maker gives."""
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """A hold on the shards whatever became of them, for `prepare` and `open`."""
         with suppress(ShardLostError):
             self._await_prefetches()
         self.actors.revive(self._caller)
-        self._unanswered = None
         with self._hold(settle=False):
-            checked(self._send("open", {shard: [make] for shard, make in enumerate(makers)}))
-            self._revise()
-            self._all("join", self._writes + 1, self.trainer)
+            yield
+
+    def prepare(self, jobs: Sequence[Callable[[], None]]) -> None:
+        checked(self._send("prepare", {shard: [job] for shard, job in enumerate(jobs)}))
+
+    def open(self, makers: Sequence[Callable[[], Part]]) -> None:
+        """Start every shard again, from the part that its maker gives."""
+        self._unanswered = None
+        checked(self._send("open", {shard: [make] for shard, make in enumerate(makers)}))
+        self._revise()
+        self._all("join", self._writes + 1, self.trainer)
 
     def start(self) -> None:
         self.actors.await_start(self._caller)

@@ -29,7 +29,7 @@ from sparsetable.distributed._part import Part
 
 _Result = TypeVar("_Result")
 _TICK = 0.1  # seconds between looks at a hold's lease
-_WITHOUT_ROWS = ("ping", "hold", "release", "open")
+_WITHOUT_ROWS = ("ping", "hold", "release", "prepare", "open")
 
 
 class _Done(NamedTuple):
@@ -330,6 +330,9 @@ class Shard:
     async def revise(self, caller: Caller, version: str) -> Standing:
         self.terms = self.terms._replace(version=version)
         return self._standing()
+
+    async def prepare(self, caller: Caller, job: Callable[[], None]) -> None:
+        await self._work(caller, "reading", job)
 
     async def open(self, caller: Caller, make: Callable[[], Part]) -> None:
         """Start again from the part that `make` gives."""

@@ -72,11 +72,12 @@ class RoutedStore(Store):
     """`part` names the store on each shard that this one stands for: "rows" or "waiting"."""
 
     device = CPU
+    lock: SharedLock  # type: ignore[assignment]
 
     def __init__(self, session: Session, routing: Routing, lock: SharedLock, part: str) -> None:
         self.session, self.routing, self.part = session, routing, part
         self._recent: deque[Batch] = deque(maxlen=2)  # with prefetch, the next lookup comes first
-        self.lock = lock  # type: ignore[assignment]
+        self.lock = lock
 
     @property
     def layout(self) -> Layout:  # type: ignore[override]

@@ -5,14 +5,17 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from sparsetable._checkpoint import CheckpointError, Manifest, as_metadata, with_newest
+from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checks import instance_of, real_number, whole_number
 from sparsetable._settings import Settings, check_kind
 from sparsetable._store.base import MAX_COUNT, MAX_ROWS, Array, Chunk, Gradient, Rule, Store
 from sparsetable._store.cpu.threads import MAX_THREADS
-from sparsetable.distributed import _cluster
+from sparsetable.distributed import _checkpoints, _cluster
 from sparsetable.distributed._actors import Actors, Plan
 from sparsetable.distributed._messages import ShardLostError
 from sparsetable.distributed._part import Part, joined_evictions
@@ -28,6 +31,7 @@ from sparsetable.selected_rows import SelectedRows
 _Result = TypeVar("_Result")
 _NAMESPACE = "sparsetable"
 _TIMEOUT = 60.0
+_SIZING = ("shards", "height_sections", "epmap", "table_names")  # each gives the number of shards
 _COPY_ROWS = 1 << 16
 
 
@@ -106,7 +110,7 @@ class ShardedTable(EmbeddingTable):
         self.on_evict = model.on_evict
         with self._closed_on_error():
             self._session.start()
-            self._reopen(first)
+            self._reopen(first, None, set())
             if capacity:
                 self.reserve(capacity)
 
@@ -138,6 +142,7 @@ class ShardedTable(EmbeddingTable):
         table.on_evict = on_evict
         with suppress(ShardLostError):  # the handle is then good for a restore
             table._session.refresh()
+            table.metadata = table._session.read_all("metadata")[0]
         table.missing = table._session.mirror.missing
         return table
 
@@ -147,6 +152,7 @@ class ShardedTable(EmbeddingTable):
         sections = actors.plan.height_sections
         routing = Routing(len(actors.handles), None if sections is None else tuple(sections))
         self._plan, self._is_creator = actors.plan, is_creator
+        self._source: _checkpoints.Source | None = None
         self._session = Session(actors, trainer_id, timeout)
         lock = SharedLock(self._session)
         self._store = RoutedStore(self._session, routing, lock, "rows")
@@ -354,6 +360,84 @@ class ShardedTable(EmbeddingTable):
         with self._store.lock.writing, self._store.lock.frozen:
             super().clear()
 
+    # ---- Checkpoints
+
+    def save(
+        self,
+        path: PathLike,
+        *,
+        incremental: bool = False,
+        state: bool = True,
+        metadata: Any = None,
+        overwrite: bool = False,
+    ) -> None:
+        """As a local table's. The shards write side by side, at one step, so all must see `path`."""
+        metadata = as_metadata(self.metadata if metadata is None else metadata)
+        options = {"incremental": incremental, "state": state, "overwrite": overwrite}
+        lock = self._store.lock
+        saved = _checkpoints.save(self._session, lock, path, self.missing, metadata, **options)
+        self.metadata = metadata
+        if self._source and self._source.folder.resolve() == saved.folder.resolve():
+            self._source = saved._replace(folder=self._source.folder)
+
+    @classmethod
+    def load(cls, path: PathLike, **options: Any) -> Self:
+        """A new table with all that is in a checkpoint, whatever number of shards wrote it.
+
+        `options` are the constructor's, without the settings that the checkpoint has. By default
+        the keys are divided as they were.
+        """
+        manifest = with_newest(path, lambda manifest: manifest)
+        model = _checkpoints.model_of(manifest)
+        if stored := sorted(options.keys() & manifest.settings.keys()):
+            raise TypeError(f"{', '.join(stored)} comes from the checkpoint; assign it afterwards")
+        if all(options.get(name) is None for name in _SIZING):
+            options |= _checkpoints.saved_routing(manifest)
+        table = cls(model.row_shape, dtype=model.dtype, max_rows=model.max_rows, **options)
+        with table._closed_on_error():
+            with_newest(path, partial(table._restore, verify=False))
+        return table
+
+    def restore(self, path: PathLike) -> None:
+        """Bring every shard to a checkpoint, and start again those that were lost.
+
+        Other handles go on from there. A damaged checkpoint leaves the table as it was.
+        """
+        with_newest(path, self._restore)
+
+    def _restore(self, manifest: Manifest, verify: bool = True) -> None:
+        model = _checkpoints.model_of(manifest)
+        self._require_room_for(model)
+        with self._store.lock.writing:
+            routing = self._store.routing
+            self._source = _checkpoints.restore(self._session, routing, manifest, verify)
+            self.missing, self.metadata = model.missing, manifest.metadata
+
+    def _require_room_for(self, other: EmbeddingTable) -> None:
+        _limit(other.max_rows, self.shards)
+        if (other.row_shape, other.dtype) != (self.row_shape, self.dtype):
+            raise ValueError(
+                f"the stored rows are {other.dim} of {other.dtype}, and this table's are "
+                f"{self.dim} of {self.dtype}; use ShardedTable.load for a new table"
+            )
+
+    def refresh(self) -> bool:
+        """`restore` a loaded, unchanged table to its folder's newest state; False if it was there."""
+        with self._store.lock.writing, self._store.lock.frozen:
+            source, missing = self._source, self.missing
+            if source is None:
+                raise CheckpointError("only a table that was loaded or restored can refresh")
+            if source.fingerprints != self._session.read_all("fingerprint"):
+                raise CheckpointError(
+                    f"the table was changed since it was loaded from {source.folder}, and a "
+                    "refresh would lose that. Call restore to go back to the folder's state."
+                )
+            if with_newest(source.folder, lambda manifest: manifest.id) == source.id:
+                return False
+            self.restore(source.folder)
+            self.missing = missing
+            return True
+
     # ---- Copies
 
     def _settings(self) -> Settings:
@@ -362,21 +446,29 @@ class ShardedTable(EmbeddingTable):
     def _stores(self) -> dict[str, Store]:
         return {"rows": self._store, "waiting": self._waiting}
 
-    def _reopen(self, settings: Settings) -> None:
+    def _reopen(self, settings: Settings, metadata: Any, origins: set[str]) -> None:
         """Become an empty table with these settings, on the same shards."""
-        _limit(settings["max_rows"], self.shards)
-        routing = self._store.routing
-        self._session.open([partial(Part, settings, routing, i) for i in range(self.shards)])
-        self.missing = settings["missing"]
+        session, routing = self._session, self._store.routing
+        with session.opening():
+            session.open(
+                [partial(Part, settings, routing, i, metadata, origins) for i in session.shards]
+            )
+        self.missing, self.metadata, self._source = settings["missing"], deepcopy(metadata), None
 
-    def _become(self, other: EmbeddingTable) -> None:
+    def _origins(self) -> set[str]:
+        """The checkpoints that this table wrote or came from, which a copy may then replace."""
+        return set(self._session.read_all("origins")[0])
+
+    def _become(self, other: EmbeddingTable, origins: set[str]) -> None:
         """Take on another table's settings, rows and state."""
-        with self._store.lock.writing, other._store.lock.frozen:
-            self._reopen(other._settings())
-            with self._store.lock.frozen:
-                for name, source in other._stores().items():
-                    for chunk in source.export(list(source.columns), _COPY_ROWS):
-                        self._stores()[name].restore(chunk)
+        self._require_room_for(other)
+        with self._store.lock.writing, other._store.lock.frozen, self._session.opening():
+            if self.height_sections != getattr(other, "height_sections", None):
+                self._store.routing.check(other.keys(), None)
+            self._reopen(other._settings(), other.metadata, origins)
+            for name, source in other._stores().items():
+                for chunk in source.export(list(source.columns), _COPY_ROWS):
+                    self._stores()[name].restore(chunk)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # `load_state_dict` fills a table by giving it another's attributes, which would cut this
@@ -384,7 +476,7 @@ class ShardedTable(EmbeddingTable):
         if name == "__dict__":
             other = object.__new__(EmbeddingTable)
             other.__dict__ = value
-            self._become(other)
+            self._become(other, self._origins())
         else:
             super().__setattr__(name, value)
 
@@ -398,15 +490,17 @@ class ShardedTable(EmbeddingTable):
             "timeout": self.timeout,
         }
 
-    def _start_as(self, other: EmbeddingTable, **options: Any) -> None:
+    def _start_as(self, other: EmbeddingTable, origins: set[str], **options: Any) -> None:
         ShardedTable.__init__(self, other.row_shape, dtype=other.dtype, **options)
         with self._closed_on_error():
-            self._become(other)
+            self._become(other, origins)
 
     def to(self, device: Any) -> Self:
         """A copy on new shards, with all its settings and state."""
         copy = object.__new__(type(self))
-        copy._start_as(self, device=device, on_evict=self.on_evict, **self._placement())
+        copy._start_as(
+            self, self._origins(), device=device, on_evict=self.on_evict, **self._placement()
+        )
         return copy
 
     def __getstate__(self) -> dict[str, Any]:
@@ -415,7 +509,7 @@ class ShardedTable(EmbeddingTable):
     def __setstate__(self, state: dict[str, Any]) -> None:
         local = object.__new__(EmbeddingTable)
         local.__setstate__(state)
-        self._start_as(local, **state["placement"])
+        self._start_as(local, set(), **state["placement"])
 
 
 def _text(name: str, value: Any) -> str:

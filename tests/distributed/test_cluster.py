@@ -1,0 +1,83 @@
+"""How a process comes to be in a cluster. Each test has a new interpreter."""
+
+import sys
+
+import pytest
+
+from tests.helpers import run_python
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of sockets")
+def test_a_cluster_that_the_library_starts_keeps_to_loopback(tmp_path):
+    code = """
+        import ipaddress, os, pathlib
+
+        import ray  # first, so that it has read its defaults
+        import psutil  # which Ray brings
+
+        from sparsetable.distributed import ShardedTable
+
+        home = os.environ["HOME"]
+        table = ShardedTable(2, shards=1)
+        assert os.environ["HOME"] == home
+        assert pathlib.Path(home, ".ray", "auth_token").exists()
+        processes = psutil.Process().children(recursive=True)
+        sockets = [s for p in [psutil.Process(), *processes] for s in p.net_connections()]
+        ends = {ipaddress.ip_address(end.ip) for s in sockets for end in (s.laddr, s.raddr) if end}
+        assert ends and all((getattr(a, "ipv4_mapped", None) or a).is_loopback for a in ends), ends
+        # Without this file, that process would ask cloud metadata addresses who it is.
+        (head,) = [p for p in processes if any("dashboard.py" in word for word in p.cmdline())]
+        assert pathlib.Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
+
+        def refusal():
+            try:
+                len(table)
+            except RuntimeError as error:
+                print(error, flush=True)
+
+        if os.fork() == 0:
+            refusal()
+            os._exit(0)
+        os.wait()
+        ray.shutdown()
+        refusal()
+        table.close()
+        assert not ray.is_initialized()
+    """
+    printed = run_python(code, HOME=str(tmp_path), RAY_ADDRESS="")
+    assert "after a fork" in printed
+    assert "Ray was shut down" in printed
+
+
+def test_connect_and_bad_settings_start_no_cluster():
+    code = """
+        import socket
+
+        import pytest, ray
+        from sparsetable.distributed import ShardedTable
+
+        with pytest.raises(ConnectionError, match="in no Ray cluster"):
+            ShardedTable.connect("items")
+        with pytest.raises(ValueError, match="host:port"):
+            ShardedTable.connect("items", address="local")
+        with socket.socket() as deaf, pytest.raises(ConnectionError, match="no Ray cluster answers"):
+            deaf.bind(("127.0.0.1", 0))
+            ShardedTable.connect("items", address=f"127.0.0.1:{deaf.getsockname()[1]}")
+        with pytest.raises(ValueError, match="dim"):
+            ShardedTable(0)
+        print(ray.is_initialized())
+    """
+    assert run_python(code, RAY_ADDRESS="") == "False\n"
+
+
+def test_without_ray_the_error_says_what_to_install():
+    code = """
+        import sys
+
+        sys.modules["ray"] = None
+        try:
+            import sparsetable.distributed
+        except ModuleNotFoundError as error:
+            print(error)
+    """
+    assert "sparsetable[ray]" in run_python(code)

@@ -1,0 +1,142 @@
+"""Tables on actors of their own, which these tests end."""
+
+import os
+import signal
+import time
+
+import pytest
+import ray
+
+import sparsetable as st
+from sparsetable.distributed import ShardedTable, ShardLostError
+from tests.distributed.common import ADAM, KEYS, count, on_shard
+from tests.helpers import contents, run_python, train
+
+TIMEOUT = 6
+
+
+@pytest.fixture
+def saved(cluster, tmp_path):
+    with ShardedTable(2, timeout=TIMEOUT, **ADAM) as table:
+        train(table, 3).save(tmp_path)
+        yield train(table, [3])
+
+
+def assert_lost(call):
+    began = time.monotonic()
+    with pytest.raises(ShardLostError, match=r"shard '.*/1' .*restore"):
+        call()
+    assert time.monotonic() - began < TIMEOUT
+
+
+def assert_restored(table, path, trainer=None):
+    expected = train(st.EmbeddingTable(2, **ADAM), 3)
+    assert contents(st.load(path)) == contents(expected)
+    table.restore(path)
+    assert contents(train(trainer or table, range(3, 6))) == contents(train(expected, range(3, 6)))
+
+
+@pytest.mark.parametrize("during", ["read", "apply", "save"])
+def test_a_shard_that_dies_in_a_call_is_reported_and_restored(saved, tmp_path, during):
+    def doom(shard):
+        work = getattr(shard.rows, during)
+        setattr(shard.rows, during, lambda *arguments: (work(*arguments), os._exit(1)))
+
+    calls = {
+        "read": lambda: saved.lookup(KEYS),
+        "apply": lambda: count(saved),
+        "save": lambda: saved.save(tmp_path, incremental=True),
+    }
+    on_shard(saved, 1, doom)
+    assert_lost(calls[during])
+    for call in *calls.values(), lambda: len(saved):  # Ray has restarted it, with no rows
+        assert_lost(call)
+    assert_restored(saved, tmp_path)
+    saved.save(tmp_path, incremental=True)
+    assert contents(st.load(tmp_path)) == contents(saved)
+
+
+def test_a_shard_that_was_ended_for_good_is_replaced_for_every_handle(saved, tmp_path):
+    other = ShardedTable.connect(saved.name)
+    ray.kill(ray.get_actor(saved.table_names[1], saved.namespace))
+    assert_lost(lambda: count(saved))
+    assert "unusable" in repr(saved)
+    rescuer = ShardedTable.connect(saved.name)
+    assert_restored(rescuer, tmp_path, trainer=other)
+    saved.close()
+    assert names() == []
+
+
+def test_a_shard_that_hangs_is_reported_and_replaced(saved, tmp_path):
+    process = on_shard(saved, 1, lambda shard: os.getpid())
+    os.kill(process, signal.SIGSTOP)
+    try:
+        assert_lost(lambda: count(saved))
+        assert_restored(saved, tmp_path)
+    finally:
+        os.kill(process, signal.SIGKILL)
+
+
+def test_a_call_may_outlast_the_timeout_while_the_shards_are_alive(new_sharded, tmp_path):
+    table = train(new_sharded(2, timeout=1.5, **ADAM), 1)
+
+    def slow_down(shard):
+        save = shard.rows.save
+        shard.rows.save = lambda order: (time.sleep(3), save(order))[1]
+
+    on_shard(table, 1, slow_down)
+    table.save(tmp_path)
+    assert contents(st.load(tmp_path)) == contents(table)
+
+
+def names():
+    return sorted(actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True))
+
+
+def is_running(process):
+    try:
+        os.kill(process, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_shards_are_named_and_placed_and_close_leaves_none(cluster):
+    options = {"table_names": ["left", "right"], "epmap": [cluster] * 2, "namespace": "ours"}
+    with ShardedTable(2, name="items", **options) as table:
+        processes = [on_shard(table, i, lambda shard: os.getpid()) for i in range(2)]
+        assert (names(), table.epmap) == (["left", "right"], ["127.0.0.1"] * 2)
+        with pytest.raises(ValueError, match="'items' exists"):
+            ShardedTable(2, name="items", namespace="ours")
+        with pytest.raises(ValueError, match="right"):
+            ShardedTable(2, table_names=["middle", "right"], namespace="ours")
+        with pytest.raises(ValueError, match="no table named 'items'"):
+            ShardedTable.connect("items")
+        other = ShardedTable.connect("items", namespace="ours")
+    assert names() == []
+    while any(map(is_running, processes)):
+        time.sleep(0.05)
+    with pytest.raises(RuntimeError, match="closed"):
+        len(table)
+    with pytest.raises(ShardLostError):
+        len(other)
+    table.close()
+    other.close()
+
+
+def test_only_a_detached_table_outlives_its_process(cluster):
+    code = """
+        from sparsetable.distributed import ShardedTable
+
+        tables = [ShardedTable(1, shards=1, name=str(d), detached=d) for d in (False, True)]
+        tables[1][5] = 7
+    """
+    run_python(code, RAY_ADDRESS=cluster)
+    while names() != ["True/0"]:
+        time.sleep(0.05)
+    with pytest.raises(ValueError, match="no table named"):
+        ShardedTable.connect("False")
+    table = ShardedTable.connect("True")
+    assert table[5] == 7
+    table.close(destroy=True)
+    assert names() == []

@@ -1,0 +1,80 @@
+import copy
+from functools import partial
+
+import pytest
+import torch
+
+import sparsetable as st
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
+from tests.distributed.common import ADAM, COUNTING, KEYS, record_calls, together
+from tests.helpers import contents
+
+
+def new_model(kind, table):
+    torch.manual_seed(0)
+    return torch.nn.Sequential(kind(table=table), torch.nn.Linear(4, 1))
+
+
+def fit(model, steps):
+    optimizer = SparseOptimizer(model, dense=torch.optim.SGD(model.parameters(), 0.1))
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    for step in steps:
+        keys = torch.randint(-50, 50, (16, 3), generator=torch.Generator().manual_seed(step))
+        optimizer.zero_grad()
+        (model(keys) - 1).square().mean().backward()
+        optimizer.clip_grad_norm_(0.5)
+        optimizer.step()
+        schedule.step()
+    return model
+
+
+@pytest.mark.parametrize(
+    "kind", [Embedding, *(partial(EmbeddingBag, mode=mode) for mode in ("sum", "mean", "max"))]
+)
+def test_a_model_trains_to_the_bits_that_it_has_on_a_local_table(new_sharded, kind):
+    local, table = st.EmbeddingTable(4, **ADAM), new_sharded(4, shards=3, **ADAM)
+    models = [fit(new_model(kind, each), range(5)) for each in (local, table)]
+    assert contents(table) == contents(local)
+    assert torch.equal(models[0][1].weight, models[1][1].weight)
+
+
+def test_a_step_with_a_schedule_is_still_one_round_each_way(new_sharded, monkeypatch):
+    model, calls = new_model(Embedding, new_sharded(4, **ADAM)), record_calls(monkeypatch)
+    fit(model, range(3))
+    assert [method for method, _ in calls] == ["read", "read", "step", "step"] * 3
+
+
+def test_a_state_dict_goes_between_local_and_sharded_models(new_sharded):
+    local = fit(new_model(Embedding, st.EmbeddingTable(4, **ADAM)), range(3))
+    table = new_sharded(4, optimizer=local[0].table.optimizer)
+    sharded, back = new_model(Embedding, table), new_model(Embedding, st.EmbeddingTable(4))
+    sharded.load_state_dict(local.state_dict())
+    twin = copy.deepcopy(sharded)
+    back.load_state_dict(fit(sharded, range(3, 6)).state_dict())
+    assert contents(twin[0].table) == contents(local[0].table)
+    expected = contents(fit(local, range(3, 6))[0].table)
+    assert contents(new_sharded.connect(table.name)) == contents(back[0].table) == expected
+
+
+def test_an_overflow_in_one_table_moves_no_other(new_sharded):
+    model = torch.nn.ModuleList(Embedding(table=new_sharded(1, **COUNTING)) for _ in range(2))
+    model[1].table[7] = 3e38
+    optimizer, keys = SparseOptimizer(model), torch.tensor(KEYS)
+    for module, grad in zip(model, (1, -1e38), strict=True):
+        module(keys).backward(torch.full((len(keys), 1), float(grad)))
+    with pytest.raises(FloatingPointError, match="key 7 "):
+        optimizer.step()
+    assert [module.table.step for module in model] == [0, 0]
+
+
+def test_trainers_step_together_through_their_optimizers(new_sharded):
+    table = new_sharded(1, trainers=2, **COUNTING)
+
+    def run(number):
+        module = Embedding(table=new_sharded.connect(table.name, trainer_id=number))
+        optimizer = SparseOptimizer(module)
+        (-module(torch.tensor(KEYS)).sum()).backward()
+        optimizer.step()
+
+    assert together(partial(run, 0), partial(run, 1)) == [None, None]
+    assert (set(table.values().ravel()), table.step) == ({2}, 1)
