@@ -14,7 +14,6 @@ if find_spec("ray") is None:
     )
 
 from sparsetable.distributed._messages import ShardLostError
-from sparsetable.distributed._store import Prefetch
 from sparsetable.distributed.table import ShardedTable
 
-__all__ = ["Prefetch", "ShardLostError", "ShardedTable"]
+__all__ = ["ShardLostError", "ShardedTable"]

@@ -226,8 +226,3 @@ class Round:
 
     def results(self) -> list[Any]:
         return list(self)
-
-    def done(self) -> bool:
-        self._actors.require_usable()
-        calls = list(self._calls.values())
-        return not ray.wait(calls, num_returns=len(calls), timeout=0, fetch_local=False)[1]

@@ -11,7 +11,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t, uintptr_
 from libc.string cimport memcpy
 
 from sparsetable._store.cpu.intrinsics cimport (
-    float_mode, ieee_mode, multiply_high, prefetch, set_float_mode,
+    FloatMode, multiply_high, prefetch, restore_mode, use_ieee_mode,
 )
 from sparsetable._store.cpu.threads cimport release_gil, restore_gil
 from sparsetable._store.formulas cimport mix
@@ -39,7 +39,7 @@ def hashed_owners(const int64_t[::1] keys, uint64_t shards):
 
 
 def first_positions(const int64_t[::1] keys, int32_t[::1] buckets, int32_t[::1] firsts):
-    """firsts[i] = list(keys).index(keys[i]). `buckets` is scratch, a power of two above the keys."""
+    """firsts[i] = list(keys).index(keys[i]). `buckets` is scratch: 2**k of them, over n."""
     cdef Py_ssize_t i, n = keys.shape[0]
     cdef uint64_t at, mask = buckets.shape[0] - 1
     buckets[:] = -1
@@ -82,7 +82,7 @@ def spread(
     const int64_t[::1] places,
     uint8_t[:, ::1] out,
 ):
-    """out[:] = np.concatenate(parts)[places], where the row for position i is in parts[owners[i]]."""
+    """out[:] = np.concatenate(parts)[places], where position i's row is in parts[owners[i]]."""
     cdef Py_ssize_t i, n = places.shape[0], nbytes = out.shape[1]
     cdef uintptr_t[::1] bases = np.zeros(len(parts), np.uintp)
     cdef const uint8_t[:, ::1] part
@@ -112,10 +112,9 @@ def sum_rows(
     `largest` is raised to each column's greatest magnitude on the way, or to NaN if not finite.
     """
     cdef Py_ssize_t i, n = places.shape[0], width = rows.shape[1]
-    cdef uint64_t mode = float_mode()
     cdef bint has_sources = sources is not None, has_weights = weights is not None
     cdef PyThreadState* state = release_gil(n * width * sizeof(floating))
-    set_float_mode(ieee_mode(mode))
+    cdef FloatMode mode = use_ieee_mode()
     for i in range(n):
         add_term(
             &sums[places[i], 0],
@@ -125,7 +124,7 @@ def sum_rows(
             &largest[0],
             width,
         )
-    set_float_mode(mode)
+    restore_mode(mode)
     restore_gil(state)
 
 

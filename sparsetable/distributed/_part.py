@@ -15,12 +15,21 @@ from sparsetable.distributed._messages import Magnitudes, Reply, Size
 from sparsetable.distributed._parcel import parcel
 from sparsetable.distributed._routing import Routing
 from sparsetable.embedding import EmbeddingTable
+from sparsetable.optim import Optimizer
 
 
 def empty_table(settings: Settings) -> EmbeddingTable:
     table = object.__new__(EmbeddingTable)
     table._configure(settings, "cpu")
     return table
+
+
+def keeps_state(table: EmbeddingTable, optimizer: Optimizer | None) -> bool:
+    """Whether `optimizer` would go on from the state of the table's."""
+    present, layout = table.optimizer, table._store.layout
+    if optimizer is None or present is None or type(optimizer) is not type(present):
+        return False
+    return optimizer._states(layout) == present._states(layout)
 
 
 def joined_evictions(evictions: Sequence[Evicted]) -> Evicted | None:
@@ -94,8 +103,19 @@ class Part:
         return {name: a.copy() for name, a in next(store.export(names, size, start)).items()}
 
     def check(self, gradient: Gradient, optimizer: Settings | None) -> None:
-        self._use(optimizer)
-        self.table._check(gradient)
+        table = self.table
+        with table._store.lock.reading:
+            rule, rates = table._rule(), self._new_rates(optimizer)
+            if rates is not None:
+                rule = rates._rule(table.step + 1 - table._optimizer_from)
+            table._store.check(gradient, rule)
+
+    def _new_rates(self, optimizer: Settings | None) -> Optimizer | None:
+        """A handle's optimizer, if it differs from the table's but in no more than its rates."""
+        if optimizer is None or optimizer == describe(self.table.optimizer):
+            return None
+        given: Optimizer = rebuild(optimizer)
+        return given if keeps_state(self.table, given) else None
 
     # ---- Checkpoints
 
@@ -134,12 +154,9 @@ class Part:
         result = getattr(self, method)(*arguments)
         return Reply(result, joined_evictions(evictions), self.table.step, self.magnitudes())
 
-    def _use(self, optimizer: Settings | None) -> None:
-        if optimizer is not None and optimizer != describe(self.table.optimizer):
-            self.table.optimizer = rebuild(optimizer)
-
     def apply(self, gradient: Gradient, optimizer: Settings | None) -> None:
-        self._use(optimizer)
+        if (rates := self._new_rates(optimizer)) is not None:
+            self.table.optimizer = rates
         self.table._apply(gradient)
 
     def catch_up(self, step: int) -> None:

@@ -75,9 +75,9 @@ class Batch:
         return np.bincount(self._places, given, len(self.distinct)).astype(np.int64, copy=False)
 
     def sums(self, terms: Gradient) -> tuple[Array, float]:
-        """Each distinct key's sum, in batch order, and a bound on them: NaN unless all are finite."""
+        """Each distinct key's sum in batch order, and a bound on them: NaN if one is not finite."""
         rows, sources, weights = (
-            None if a is None else np.require(a, requirements="CA")
+            None if a is None else np.require(a, requirements=["C", "A"])
             for a in (terms.rows, terms.sources, terms.weights)
         )
         width, dtype = terms.rows.shape[1], terms.rows.dtype

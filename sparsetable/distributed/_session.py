@@ -5,6 +5,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -30,6 +31,7 @@ from sparsetable.distributed._messages import (
 )
 from sparsetable.distributed._part import Part, empty_table, whole_settings
 
+_PREFETCH_THREADS = 4
 _HEADROOM = 16  # of a ceiling, over what the table holds when it is set
 
 
@@ -68,7 +70,8 @@ class Session:
         self.terms = Terms("", None)
         self.report = False  # whether writes bring back the rows that they evict
         self.evictions: list[Evicted] = []
-        self.prefetches: weakref.WeakSet[Round] = weakref.WeakSet()
+        self._prefetches: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
+        self._threads = futures.ThreadPoolExecutor(_PREFETCH_THREADS, "sparsetable-prefetch")
         self._handle = secrets.token_hex(8)
         self._holder: int | None = None  # a thread
         self._writes = self._holds = 0
@@ -96,6 +99,12 @@ class Session:
     def read_all(self, method: str, *arguments: Any) -> list[Any]:
         return checked(self._send("read", dict.fromkeys(self.shards, (method, *arguments))))
 
+    def in_background(self, read: Callable[[], Any]) -> futures.Future[Any]:
+        self.actors.require_usable()
+        future = self._threads.submit(read)
+        self._prefetches.add(future)
+        return future
+
     def addresses(self) -> list[str]:
         return self._all("address")
 
@@ -109,7 +118,8 @@ class Session:
 
     def write(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
         """Have each shard do one of a Part's writes, once. Returns their results."""
-        self._await_prefetches()
+        # An async actor keeps no order, and a prefetch must not see its handle's later writes.
+        futures.wait(self._prefetches)
         # A call that was interrupted or timed out may have reached some shards. If this call
         # repeats it, it is a retry, and keeps its number.
         write = self._unanswered
@@ -131,12 +141,6 @@ class Session:
         """A write that may take long, or that all shards must do between the same two steps."""
         with self.hold():
             return self.write(method, [arguments] * len(self.shards))
-
-    def _await_prefetches(self) -> None:
-        """An async actor keeps no order, and a prefetch must not see its handle's later writes."""
-        while self.prefetches:
-            with suppress(KeyError):  # it has just been collected
-                self.prefetches.pop().results()
 
     def _deliver(self, write: _Write, patience: float) -> list[Any]:
         method = "step" if write.method == "step" else "write"
@@ -271,8 +275,7 @@ class Session:
     @contextmanager
     def opening(self) -> Iterator[None]:
         """A hold on the shards whatever became of them, for `prepare` and `open`."""
-        with suppress(ShardLostError):
-            self._await_prefetches()
+        futures.wait(self._prefetches)
         self.actors.revive(self._caller)
         with self._hold(settle=False):
             yield
@@ -294,6 +297,7 @@ class Session:
         try:
             if self.actors.why_unusable() is not None:
                 return
+            self._threads.shutdown()
             if stop:
                 self.actors.stop()
             elif self._writes:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
 import numpy as np
 
@@ -34,24 +35,6 @@ from sparsetable.distributed._session import Session, checked
 
 _EXPORT_BYTES = 32 << 20  # of values, in one reply
 _RECENT_KEYS = 1 << 20
-
-
-class Prefetch:
-    """Rows that are on their way. `ShardedTable.prefetch` makes one."""
-
-    def __init__(self, calls: Round, assemble: Callable[[], Array]) -> None:
-        self._pending: tuple[Round, Callable[[], Array]] | None = calls, assemble
-        self._rows: Array = None
-
-    def done(self) -> bool:
-        """Whether the shards have answered, so that `result` would not wait for them."""
-        return self._pending is None or self._pending[0].done()
-
-    def result(self) -> Array:
-        """The rows, as `lookup` gives them. Raises what `lookup` would."""
-        if (pending := self._pending) is not None:
-            self._rows, self._pending = pending[1](), None
-        return self._rows
 
 
 class SharedLock:
@@ -146,44 +129,39 @@ class RoutedStore(Store):
         out = {name: np.empty((len(keys), *c.shape), c.dtype) for name, c in columns.items()}
         return self._assemble(batch, self._ask(batch, "gather", self.part, names), out)
 
-    def prefetch(
-        self, keys: Array, missing: str, out: Array | None = None, found: Array | None = None
-    ) -> Prefetch:
-        """Start a `read`. The handle's later writes wait for it."""
-        layout, tell_found = self.layout, missing in ("keep", "error") or found is not None
-        self.routing.check(keys, layout.padding_key)
-        batch, shape = self._batch(keys), keys.shape + layout.shape
-        with self.lock.reading:
-            calls = self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
-            self.session.prefetches.add(calls)
-
-        def assemble() -> Array:
-            is_direct = out is not None and missing != "keep"
-            rows: Array = out if is_direct else _kernels.empty(shape, layout.read_dtype)
-            flat = rows.reshape(len(batch.keys), layout.width)
-            if not tell_found:
-                self._assemble(batch, calls, {"rows": flat})
-                return rows
-            present = np.empty(len(flat), bool)
-            self._assemble(batch, calls, {"rows": flat, "found": present})
-            if found is not None:
-                found[...] = present.reshape(found.shape)
-            if layout.padding_key is not None:
-                present |= batch.keys == layout.padding_key
-            if missing == "error" and not present.all():
-                raise absent_error(batch.keys[~present].tolist())
-            if missing == "keep" and out is not None:
-                np.copyto(out.reshape(flat.shape), flat, where=present[:, None])
-                return out
-            return rows
-
-        return Prefetch(calls, assemble)
-
     def read(
         self, keys: Array, missing: str, out: Array | None = None, found: Array | None = None
     ) -> Array:
+        self.routing.check(keys, self.layout.padding_key)
         with self.lock.reading:
-            return self.prefetch(keys, missing, out, found).result()
+            return self._read(keys, missing, out, found)
+
+    def prefetch(self, keys: Array, missing: str) -> Future[Array]:
+        self.routing.check(keys, self.layout.padding_key)
+        with self.lock.reading:
+            return self.session.in_background(partial(self._read, keys.copy(), missing, None, None))
+
+    def _read(self, keys: Array, missing: str, out: Array | None, found: Array | None) -> Array:
+        layout, batch = self.layout, self._batch(keys)
+        tell_found = missing in ("keep", "error") or found is not None
+        calls = self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
+        rows = out
+        if rows is None or missing == "keep":
+            rows = _kernels.empty(keys.shape + layout.shape, layout.read_dtype)
+        flat, present = rows.reshape(keys.size, layout.width), np.empty(keys.size, bool)
+        self._assemble(batch, calls, {"rows": flat, **({"found": present} if tell_found else {})})
+        if not tell_found:
+            return rows
+        if found is not None:
+            found[...] = present.reshape(found.shape)
+        if layout.padding_key is not None:
+            present |= batch.keys == layout.padding_key
+        if missing == "error" and not present.all():
+            raise absent_error(batch.keys[~present].tolist())
+        if missing == "keep" and out is not None:
+            np.copyto(out.reshape(flat.shape), flat, where=present[:, None])
+            return out
+        return rows
 
     def pool(
         self,

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self, TypeVar
+
+import ray
 
 from sparsetable._checkpoint import CheckpointError, Manifest, as_metadata, with_newest
 from sparsetable._checkpoint.folder import PathLike
@@ -18,10 +22,10 @@ from sparsetable._store.cpu.threads import MAX_THREADS
 from sparsetable.distributed import _checkpoints, _cluster
 from sparsetable.distributed._actors import Actors, Plan
 from sparsetable.distributed._messages import ShardLostError
-from sparsetable.distributed._part import Part, joined_evictions
+from sparsetable.distributed._part import Part, joined_evictions, keeps_state
 from sparsetable.distributed._routing import MAX_SHARDS, Routing
 from sparsetable.distributed._session import Session
-from sparsetable.distributed._store import Prefetch, RoutedStore, SharedLock
+from sparsetable.distributed._store import RoutedStore, SharedLock
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.init import Initializer
 from sparsetable.keys import as_keys
@@ -154,9 +158,18 @@ class ShardedTable(EmbeddingTable):
         self._plan, self._is_creator = actors.plan, is_creator
         self._source: _checkpoints.Source | None = None
         self._session = Session(actors, trainer_id, timeout)
+        # Sent to another process, a pickled copy would be trained in vain.
+        ForkingPickler.register(type(self), lambda table: (_reconnect, (table._whereabouts(),)))
+        ray.util.register_serializer(
+            type(self), serializer=ShardedTable._whereabouts, deserializer=_reconnect
+        )
         lock = SharedLock(self._session)
         self._store = RoutedStore(self._session, routing, lock, "rows")
         self._waiting = RoutedStore(self._session, routing, lock, "waiting")
+
+    def _whereabouts(self) -> dict[str, Any]:
+        names = "name", "address", "trainer_id", "namespace", "timeout"
+        return {name: getattr(self, name) for name in names}
 
     def close(self, *, destroy: bool | None = None) -> None:
         """Let go of the table. `destroy` ends its actors, and is the default for its creator."""
@@ -252,9 +265,7 @@ class ShardedTable(EmbeddingTable):
         if optimizer is not None:
             check_kind("optimizer", optimizer, Optimizer)
         with self._store.lock.writing:
-            layout, present = self._store.layout, self._optimizer
-            same_kind = optimizer and present and type(optimizer) is type(present)
-            if same_kind and optimizer._states(layout) == present._states(layout):  # type: ignore[union-attr]
+            if keeps_state(self, optimizer):
                 self._session.mirror.optimizer = optimizer
             else:
                 self._session.assign("optimizer", optimizer)
@@ -280,13 +291,17 @@ class ShardedTable(EmbeddingTable):
 
     # ---- Reading
 
-    def prefetch(self, keys: Any, *, missing: str | None = None) -> Prefetch:
+    def prefetch(self, keys: Any, *, missing: str | None = None) -> Future[Array]:
         """Start a `lookup`, and return at once. `result()` gives the rows.
 
         They have every write that had returned when `prefetch` was called, and none that this
         handle makes afterwards.
         """
         return self._store.prefetch(as_keys(keys), self._missing_or(missing))
+
+    def state(self, keys: Any) -> dict[str, Array]:
+        with self._store.lock.frozen:  # which brings news of an optimizer assigned elsewhere
+            return super().state(keys)
 
     def stats(self) -> dict[str, int]:
         with self._store.lock.reading:
@@ -371,7 +386,7 @@ class ShardedTable(EmbeddingTable):
         metadata: Any = None,
         overwrite: bool = False,
     ) -> None:
-        """As a local table's. The shards write side by side, at one step, so all must see `path`."""
+        """As a local table's, at one step. The shards write side by side, so all need `path`."""
         metadata = as_metadata(self.metadata if metadata is None else metadata)
         options = {"incremental": incremental, "state": state, "overwrite": overwrite}
         lock = self._store.lock
@@ -422,7 +437,7 @@ class ShardedTable(EmbeddingTable):
             )
 
     def refresh(self) -> bool:
-        """`restore` a loaded, unchanged table to its folder's newest state; False if it was there."""
+        """Restore a loaded, unchanged table to its folder's newest state; False if it was there."""
         with self._store.lock.writing, self._store.lock.frozen:
             source, missing = self._source, self.missing
             if source is None:
@@ -459,26 +474,16 @@ class ShardedTable(EmbeddingTable):
         """The checkpoints that this table wrote or came from, which a copy may then replace."""
         return set(self._session.read_all("origins")[0])
 
-    def _become(self, other: EmbeddingTable, origins: set[str]) -> None:
+    def _become(self, other: EmbeddingTable, origins: Iterable[str] = ()) -> None:
         """Take on another table's settings, rows and state."""
         self._require_room_for(other)
         with self._store.lock.writing, other._store.lock.frozen, self._session.opening():
             if self.height_sections != getattr(other, "height_sections", None):
                 self._store.routing.check(other.keys(), None)
-            self._reopen(other._settings(), other.metadata, origins)
+            self._reopen(other._settings(), other.metadata, set(origins))
             for name, source in other._stores().items():
                 for chunk in source.export(list(source.columns), _COPY_ROWS):
                     self._stores()[name].restore(chunk)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # `load_state_dict` fills a table by giving it another's attributes, which would cut this
-        # one off from its shards.
-        if name == "__dict__":
-            other = object.__new__(EmbeddingTable)
-            other.__dict__ = value
-            self._become(other, self._origins())
-        else:
-            super().__setattr__(name, value)
 
     def _placement(self) -> dict[str, Any]:
         """What a copy keeps of where the table is. It has a name of its own, and one trainer."""
@@ -510,6 +515,10 @@ class ShardedTable(EmbeddingTable):
         local = object.__new__(EmbeddingTable)
         local.__setstate__(state)
         self._start_as(local, set(), **state["placement"])
+
+
+def _reconnect(whereabouts: dict[str, Any]) -> ShardedTable:
+    return ShardedTable.connect(**whereabouts)
 
 
 def _text(name: str, value: Any) -> str:

@@ -15,6 +15,7 @@ def test_any_shards_or_a_local_table_go_on_from_any_save(new_sharded, tmp_path, 
         train(table, 3)
         table.save(tmp_path / type(table).__name__, overwrite=True)
         table.erase(np.sort(table.keys())[:3])
+        table.optimizer.lr = 0.2
         train(table, [3], batch=8).optimizer.lr = 0.3
         table.save(tmp_path / type(table).__name__, incremental=True, metadata={"offset": 4})
         return table

@@ -8,7 +8,8 @@ from tests.helpers import run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of sockets")
-def test_a_cluster_that_the_library_starts_keeps_to_loopback(tmp_path):
+def test_a_cluster_that_the_library_starts_keeps_to_loopback(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     code = """
         import ipaddress, os, pathlib
 
@@ -60,7 +61,7 @@ def test_connect_and_bad_settings_start_no_cluster():
             ShardedTable.connect("items")
         with pytest.raises(ValueError, match="host:port"):
             ShardedTable.connect("items", address="local")
-        with socket.socket() as deaf, pytest.raises(ConnectionError, match="no Ray cluster answers"):
+        with socket.socket() as deaf, pytest.raises(ConnectionError, match="cluster answers"):
             deaf.bind(("127.0.0.1", 0))
             ShardedTable.connect("items", address=f"127.0.0.1:{deaf.getsockname()[1]}")
         with pytest.raises(ValueError, match="dim"):

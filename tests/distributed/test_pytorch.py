@@ -5,9 +5,10 @@ import pytest
 import torch
 
 import sparsetable as st
+from sparsetable.distributed import ShardedTable
 from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
 from tests.distributed.common import ADAM, COUNTING, KEYS, record_calls, together
-from tests.helpers import contents
+from tests.helpers import contents, run_python
 
 
 def new_model(kind, table):
@@ -67,6 +68,18 @@ def test_an_overflow_in_one_table_moves_no_other(new_sharded):
     assert [module.table.step for module in model] == [0, 0]
 
 
+def test_a_handle_with_an_old_optimizer_leaves_the_new_ones_state(new_sharded):
+    table = new_sharded(1, **COUNTING)
+    module = Embedding(table=new_sharded.connect(table.name))
+    optimizer = SparseOptimizer(module, dense=torch.optim.SGD([torch.zeros(1)]))
+    table.optimizer = st.optim.Adagrad()
+    table.update(5, [2])
+    module(torch.tensor([6])).backward(torch.tensor([[1e38]]))
+    with pytest.raises(FloatingPointError, match="key 6 "):
+        optimizer.step()
+    assert table.state(5)["sum"] == 4
+
+
 def test_trainers_step_together_through_their_optimizers(new_sharded):
     table = new_sharded(1, trainers=2, **COUNTING)
 
@@ -78,3 +91,27 @@ def test_trainers_step_together_through_their_optimizers(new_sharded):
 
     assert together(partial(run, 0), partial(run, 1)) == [None, None]
     assert (set(table.values().ravel()), table.step) == ({2}, 1)
+
+
+def test_data_parallel_ranks_take_one_step_on_their_mean_gradient(cluster, tmp_path):
+    code = """
+        import os, sys
+        import torch
+        from sparsetable.distributed import ShardedTable
+        from sparsetable.torch import Embedding, SparseOptimizer
+
+        rank = int(os.environ["RANK"])
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+        torch.distributed.init_process_group("gloo", os.environ["STORE"], rank=rank, world_size=2)
+        table = ShardedTable.connect("common", trainer_id=rank)
+        model = torch.nn.parallel.DistributedDataParallel(Embedding(table=table))
+        optimizer = SparseOptimizer(model)
+        (-model(torch.tensor([rank, 5])).sum()).backward()
+        optimizer.step()
+        torch.distributed.destroy_process_group()
+    """
+    variables = {"RAY_ADDRESS": cluster, "STORE": (tmp_path / "store").as_uri()}
+    with ShardedTable(1, name="common", trainers=2, **COUNTING) as table:
+        jobs = [partial(run_python, code, RANK=str(rank), **variables) for rank in range(2)]
+        assert together(*jobs) == ["", ""]
+        assert (table[[0, 1, 5]].ravel().tolist(), table.step) == ([0.5, 0.5, 1], 1)

@@ -164,7 +164,6 @@ def test_a_prefetch_has_the_writes_before_it_and_none_after(new_sharded):
         count(table)
     assert all(rows.done() for rows in ahead)
     assert [set(rows.result()) for rows in ahead] == [{step} for step in range(20)]
-    assert ahead[0].result() is ahead[0].result()
     absent = table.prefetch([5, 77], missing="error")
     with pytest.raises(KeyError, match="77"):
         absent.result()

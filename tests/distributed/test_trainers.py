@@ -1,12 +1,17 @@
 """Several handles on one table. Those in threads speak to the shards just as processes would."""
 
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import ray
 
 import sparsetable as st
+from sparsetable.distributed import ShardedTable
 from tests.distributed.common import (
     ADAM,
     COUNTING,
@@ -21,9 +26,15 @@ from tests.distributed.common import (
 from tests.helpers import contents, run_python, train
 
 
-def test_two_processes_give_the_bits_of_one_table_with_their_summed_gradients(cluster):
-    from sparsetable.distributed import ShardedTable
+def batch_of(step, seed):
+    """The keys and gradient that `train` would give a table."""
+    batches = []
+    recorder = SimpleNamespace(row_shape=(3,), update=lambda *batch: batches.append(batch))
+    train(recorder, [step], seed)
+    return batches[0]
 
+
+def test_two_processes_give_the_bits_of_one_table_with_their_summed_gradients(cluster):
     trainer = """
         import os
         from sparsetable.distributed import ShardedTable
@@ -37,23 +48,25 @@ def test_two_processes_give_the_bits_of_one_table_with_their_summed_gradients(cl
         jobs = [partial(run_python, trainer, AT=table.address, NUMBER=str(i)) for i in range(2)]
         assert together(*jobs) == ["", ""]
 
-        class Both(st.EmbeddingTable):
-            def update(self, keys, grad):
-                self.parts.append((keys, st.SelectedRows(keys, grad).merge()))
-
-        local, recorder = st.EmbeddingTable(3, admit_after=2, **ADAM), Both(3)
+        local = st.EmbeddingTable(3, admit_after=2, **ADAM)
         for step in range(6):
-            recorder.parts = []
-            for number in range(2):
-                train(recorder, [step], seed=number)
-            # Each occurrence counts for admission, so each is there, with a gradient of zero.
-            keys = np.concatenate([keys for keys, _ in recorder.parts])
-            sums = [each for _, each in recorder.parts]
+            batches = [batch_of(step, seed=number) for number in range(2)]
+            first, second = (st.SelectedRows(*batch).merge() for batch in batches)
+            # Every occurrence counts for admission. The first one of each key gets the whole sum.
+            keys = np.concatenate([keys for keys, _ in batches])
+            distinct, positions = np.unique(keys, return_index=True)
             grad = np.zeros((len(keys), 3), np.float32)
-            distinct, first = np.unique(keys, return_index=True)
-            grad[first] = sums[0].get(distinct) + sums[1].get(distinct)
+            grad[positions] = first.get(distinct) + second.get(distinct)
             local.update(keys, grad)
         assert contents(table) == contents(local)
+
+
+def test_a_table_that_is_sent_to_another_process_is_the_same_table(cluster):
+    with ShardedTable((), shards=1, **COUNTING) as table:
+        ray.get(ray.remote(lambda sent: sent.add(KEYS, 1)).remote(table))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(count, table).result()
+        assert set(table[KEYS]) == {2}
 
 
 def handles(table, trainers, **options):
