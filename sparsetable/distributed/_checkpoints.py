@@ -100,10 +100,10 @@ def _share(manifest: Manifest, routing: Routing, shard: int) -> Manifest:
 
 def _verify(manifest: Manifest, routing: Routing, shard: int) -> None:
     share = _share(manifest, routing, shard)
-    with Files(model_of(manifest), share, share.saves) as files:
-        for _, chunk in files.edits(lambda nbytes: None):
-            if "keys" in chunk:
-                routing.check(chunk["keys"], None)
+    with Files(model_of(manifest), share, share.saves, "verifying") as files:
+        for edit in files.edits(share.saves):
+            if edit.rows is not None:
+                routing.check(edit.keys, None)
 
 
 def _read(manifest: Manifest, settings: Settings, routing: Routing, shard: int) -> Part:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -15,15 +15,23 @@ import ray
 
 from sparsetable._checkpoint import CheckpointError, Manifest, as_metadata, with_newest
 from sparsetable._checkpoint.folder import PathLike
-from sparsetable._checks import instance_of, real_number, whole_number
+from sparsetable._checks import instance_of, whole_number
 from sparsetable._settings import Settings, check_kind
 from sparsetable._store.base import MAX_COUNT, MAX_ROWS, Array, Chunk, Gradient, Rule, Store
 from sparsetable._store.cpu.threads import MAX_THREADS
 from sparsetable.distributed import _checkpoints, _cluster
 from sparsetable.distributed._actors import Actors, Plan
+from sparsetable.distributed._arguments import (
+    as_list,
+    as_max_rows,
+    as_text,
+    as_timeout,
+    as_trainer_id,
+    shard_count,
+)
 from sparsetable.distributed._messages import ShardLostError
 from sparsetable.distributed._part import Part, joined_evictions, keeps_state
-from sparsetable.distributed._routing import MAX_SHARDS, Routing
+from sparsetable.distributed._routing import Routing
 from sparsetable.distributed._session import Session
 from sparsetable.distributed._store import RoutedStore, SharedLock
 from sparsetable.embedding import EmbeddingTable
@@ -86,18 +94,18 @@ class ShardedTable(EmbeddingTable):
         # Everything is checked before Ray starts.
         max_rows, capacity = settings.pop("max_rows", None), settings.pop("capacity", 0)
         model = EmbeddingTable(dim, **settings)
-        name = f"table-{secrets.token_hex(4)}" if name is None else _text("name", name)
-        sections = _list_of("height_sections", height_sections, whole_number)
+        name = f"table-{secrets.token_hex(4)}" if name is None else as_text("name", name)
+        sections = as_list("height_sections", height_sections, whole_number)
         whole_number("the sum of height_sections", sum(sections or ()))
-        epmap = _list_of("epmap", epmap, _text)
-        table_names = _list_of("table_names", table_names, _text)
-        shards = _count(shards, height_sections=sections, epmap=epmap, table_names=table_names)
+        epmap = as_list("epmap", epmap, as_text)
+        table_names = as_list("table_names", table_names, as_text)
+        shards = shard_count(shards, height_sections=sections, epmap=epmap, table_names=table_names)
         if table_names is not None and len(set(table_names)) < shards:
             raise ValueError(f"table_names must all differ, got {table_names}")
         plan = Plan(
             id=secrets.token_hex(8),
             name=name,
-            namespace=_text("namespace", namespace),
+            namespace=as_text("namespace", namespace),
             table_names=table_names or [f"{name}/{shard}" for shard in range(shards)],
             epmap=epmap,
             height_sections=sections,
@@ -106,9 +114,9 @@ class ShardedTable(EmbeddingTable):
             detached=instance_of("detached", detached, bool),
             settings={**model._settings(), "max_rows": None},
         )
-        first = {**plan.settings, "max_rows": _limit(max_rows, shards)}
+        first = {**plan.settings, "max_rows": as_max_rows(max_rows, shards)}
         whole_number("capacity", capacity, 0, shards * MAX_ROWS)
-        trainer_id, timeout = _trainer(trainer_id, plan), _seconds(timeout)
+        trainer_id, timeout = as_trainer_id(trainer_id, plan.trainers), as_timeout(timeout)
         address = _cluster.join(address, timeout, may_start=True)
         self._attach(Actors.start(plan, address), trainer_id, timeout, is_creator=True)
         self.on_evict = model.on_evict
@@ -133,16 +141,16 @@ class ShardedTable(EmbeddingTable):
 
         To update a table that has `trainers`, a handle needs a `trainer_id`.
         """
-        name, namespace = _text("name", name), _text("namespace", namespace)
-        address = _cluster.join(address, _seconds(timeout), may_start=False)
+        name, namespace = as_text("name", name), as_text("namespace", namespace)
+        address = _cluster.join(address, as_timeout(timeout), may_start=False)
         if (actors := Actors.find(name, namespace, address)) is None:
             raise ValueError(
                 f"the Ray cluster at {address} has no table named {name!r} in the namespace "
                 f"{namespace!r}. Unless it is detached, a table ends with the process that made it."
             )
         table = object.__new__(cls)
-        trainer_id = None if trainer_id is None else _trainer(trainer_id, actors.plan)
-        table._attach(actors, trainer_id, _seconds(timeout), is_creator=False)
+        trainer_id = None if trainer_id is None else as_trainer_id(trainer_id, actors.plan.trainers)
+        table._attach(actors, trainer_id, as_timeout(timeout), is_creator=False)
         table.on_evict = on_evict
         with suppress(ShardLostError):  # the handle is then good for a restore
             table._session.refresh()
@@ -282,11 +290,11 @@ class ShardedTable(EmbeddingTable):
     @property
     def max_rows(self) -> int | None:
         """Each shard has an equal part of it, and evicts by itself."""
-        return _limit(self._session.settings()["max_rows"], self.shards)
+        return as_max_rows(self._session.settings()["max_rows"], self.shards)
 
     @max_rows.setter
     def max_rows(self, rows: int | None) -> None:
-        rows = _limit(rows, self.shards)
+        rows = as_max_rows(rows, self.shards)
         self._reporting(lambda: self._session.assign("max_rows", rows))
 
     # ---- Reading
@@ -429,7 +437,7 @@ class ShardedTable(EmbeddingTable):
             self.missing, self.metadata = model.missing, manifest.metadata
 
     def _require_room_for(self, other: EmbeddingTable) -> None:
-        _limit(other.max_rows, self.shards)
+        as_max_rows(other.max_rows, self.shards)
         if (other.row_shape, other.dtype) != (self.row_shape, self.dtype):
             raise ValueError(
                 f"the stored rows are {other.dim} of {other.dtype}, and this table's are "
@@ -519,43 +527,3 @@ class ShardedTable(EmbeddingTable):
 
 def _reconnect(whereabouts: dict[str, Any]) -> ShardedTable:
     return ShardedTable.connect(**whereabouts)
-
-
-def _text(name: str, value: Any) -> str:
-    if not instance_of(name, value, str):
-        raise ValueError(f"{name} must not be empty")
-    return str(value)
-
-
-def _list_of(name: str, values: Any, check: Callable[[str, Any], _Result]) -> list[_Result] | None:
-    if values is None:
-        return None
-    if isinstance(values, str) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must be a list with an entry for each shard, got {values!r}")
-    return [check(f"each of {name}", value) for value in values]
-
-
-def _count(shards: int | None, **lists: Sequence[Any] | None) -> int:
-    lengths = {name: len(values) for name, values in lists.items() if values is not None}
-    shards = next(iter(lengths.values()), 2) if shards is None else shards
-    shards = whole_number("shards", shards, 1, MAX_SHARDS)
-    for name, length in lengths.items():
-        if length != shards:
-            raise ValueError(f"{name} needs an entry for each of the {shards} shards, got {length}")
-    return shards
-
-
-def _limit(max_rows: int | None, shards: int) -> int | None:
-    if max_rows is None:
-        return None
-    return whole_number(f"max_rows, for {shards} shards,", max_rows, shards, shards * MAX_ROWS)
-
-
-def _trainer(trainer_id: int, plan: Plan) -> int:
-    return whole_number("trainer_id", trainer_id, 0, (plan.trainers or 2**63) - 1)
-
-
-def _seconds(timeout: float) -> float:
-    if (seconds := real_number("timeout", timeout)) <= 0:
-        raise ValueError(f"timeout must be above 0 seconds, got {timeout}")
-    return seconds
