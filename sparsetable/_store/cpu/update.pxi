@@ -92,7 +92,8 @@ cdef inline void prefetch_tile(
     cdef Py_ssize_t c, n = min(job.tile_rows, part.groups - start)
     for c in range(VALUES, STATE + job.states):
         prefetch_rows(columns[c], part.slots + start, n)
-    prefetch_rows(columns[USAGE], part.slots + start, n)
+    for c in range(USAGE, COLUMNS):
+        prefetch_rows(columns[c], part.slots + start, n)
 
 
 cdef inline void load_tile(
