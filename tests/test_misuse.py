@@ -1,4 +1,4 @@
-"""No input from Python, however wrong, crashes the interpreter. `make sanitize` checks memory too."""
+"""No input from Python, however wrong, crashes the interpreter. `make sanitize` checks memory."""
 
 import contextlib
 import threading

@@ -1,4 +1,4 @@
-"""Against the cuckoo table of TensorFlow Recommenders Addons, which takes turns in its own process."""
+"""Against the cuckoo table of TensorFlow Recommenders Addons, run by turns in its own process."""
 
 import json
 import os
