@@ -68,6 +68,7 @@ def _start(plan: Plan, shard: int) -> Any:
         lifetime="detached" if plan.detached else None,
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD",
         num_cpus=0,  # trainers that take every CPU must not keep a shard from starting
+        memory=1 << 20,  # Ray places an actor that asks for nothing at random
         max_restarts=-1,  # empty, but with its name and owner, ready for a restore
         max_task_retries=3,  # safe, since a shard does each write once
         max_concurrency=100_000,  # waiting calls must never keep out the one that they wait for
@@ -102,10 +103,12 @@ class Actors:
         except BaseException:
             actors.stop()
             raise
-        internal_kv._internal_kv_put(
-            _entry(plan.name, plan.namespace), json.dumps(asdict(plan)), namespace=_DIRECTORY
-        )
         return actors
+
+    def publish(self) -> None:
+        """Let `find` find the table."""
+        entry = _entry(self.plan.name, self.plan.namespace)
+        internal_kv._internal_kv_put(entry, json.dumps(asdict(self.plan)), namespace=_DIRECTORY)
 
     @classmethod
     def find(cls, name: str, namespace: str, address: str) -> Self | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
@@ -89,6 +89,7 @@ class ShardedTable(EmbeddingTable):
         namespace: str = _NAMESPACE,
         detached: bool = False,
         timeout: float = _TIMEOUT,
+        _fill: Callable[[Self], object] = lambda table: None,
         **settings: Any,
     ) -> None:
         # Everything is checked before Ray starts.
@@ -120,11 +121,16 @@ class ShardedTable(EmbeddingTable):
         address = _cluster.join(address, timeout, may_start=True)
         self._attach(Actors.start(plan, address), trainer_id, timeout, is_creator=True)
         self.on_evict = model.on_evict
-        with self._closed_on_error():
+        try:
             self._session.start()
             self._reopen(first, None, set())
+            _fill(self)
             if capacity:
                 self.reserve(capacity)
+            self._session.actors.publish()  # last, so that nobody connects to half a table
+        except BaseException:
+            self.close()
+            raise
 
     @classmethod
     def connect(
@@ -189,14 +195,6 @@ class ShardedTable(EmbeddingTable):
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    @contextmanager
-    def _closed_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
 
     # ---- Where the table is
 
@@ -416,10 +414,13 @@ class ShardedTable(EmbeddingTable):
             raise TypeError(f"{', '.join(stored)} comes from the checkpoint; assign it afterwards")
         if all(options.get(name) is None for name in _SIZING):
             options |= _checkpoints.saved_routing(manifest)
-        table = cls(model.row_shape, dtype=model.dtype, max_rows=model.max_rows, **options)
-        with table._closed_on_error():
+
+        def fill(table: Self) -> None:
             with_newest(path, partial(table._restore, verify=False))
-        return table
+
+        return cls(
+            model.row_shape, dtype=model.dtype, max_rows=model.max_rows, _fill=fill, **options
+        )
 
     def restore(self, path: PathLike) -> None:
         """Bring every shard to a checkpoint, and start again those that were lost.
@@ -504,9 +505,8 @@ class ShardedTable(EmbeddingTable):
         }
 
     def _start_as(self, other: EmbeddingTable, origins: set[str], **options: Any) -> None:
+        options["_fill"] = lambda table: table._become(other, origins)
         ShardedTable.__init__(self, other.row_shape, dtype=other.dtype, **options)
-        with self._closed_on_error():
-            self._become(other, origins)
 
     def to(self, device: Any) -> Self:
         """A copy on new shards, with all its settings and state."""

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sparsetable as st
-from tests.distributed.common import ADAM, COUNTING, KEYS, count, on_shard
+from tests.distributed.common import ADAM, COUNTING, KEYS, count, intercept, on_shard
 from tests.helpers import contents, train
 
 SETTINGS = {**ADAM, "admit_after": 2, "dtype": "bfloat16", "padding_key": 0}
@@ -48,6 +48,20 @@ def test_loading_a_full_table_on_other_shards_evicts_nothing(new_sharded, tmp_pa
     local = train(st.EmbeddingTable(2, max_rows=20, **ADAM), 5)
     local.save(tmp_path)
     assert contents(new_sharded.load(tmp_path, shards=3)) == contents(local)
+
+
+def test_nobody_connects_to_a_table_that_is_still_loading(new_sharded, tmp_path, monkeypatch):
+    train(st.EmbeddingTable(2, **ADAM), 1).save(tmp_path)
+
+    def meddle(method, shard, send):
+        with pytest.raises(ValueError, match="no table named"):
+            new_sharded.connect("loading")
+        return send()
+
+    with monkeypatch.context() as patch:
+        intercept(patch, meddle)
+        table = new_sharded.load(tmp_path, name="loading")
+    assert len(new_sharded.connect("loading")) == len(table) > 0
 
 
 def test_restore_takes_every_handle_back(new_sharded, tmp_path):

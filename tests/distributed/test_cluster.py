@@ -50,6 +50,35 @@ def test_a_cluster_that_the_library_starts_keeps_to_loopback(tmp_path, monkeypat
     assert "Ray was shut down" in printed
 
 
+def test_shards_go_to_the_nodes_in_epmap_or_else_to_different_ones(tmp_path):
+    code = """
+        import ray
+        from ray._private.node import Node
+        from ray._private.parameter import RayParams
+
+        from sparsetable.distributed import ShardedTable, _cluster
+        from tests.distributed.common import on_shard
+
+        def nodes(**options):
+            with ShardedTable(2, **options) as table:
+                ask = lambda shard: ray.get_runtime_context().get_node_id()
+                return [on_shard(table, shard, ask) for shard in range(table.shards)]
+
+        address = _cluster.join(None, 60, may_start=True)
+        with _cluster._on_loopback():
+            small = {"num_cpus": 1, "resources": {"TPU": 0}, "object_store_memory": 100 << 20}
+            second = Node(RayParams(gcs_address=address, node_ip_address="127.0.0.1", **small))
+        try:
+            both = [ray.get_runtime_context().get_node_id(), second.node_id]
+            epmap = [both[i] for i in (1, 1, 0, 1)]
+            assert nodes(epmap=epmap) == epmap
+            assert sorted(nodes(shards=2)) == sorted(both)
+        finally:
+            second.kill_all_processes(check_alive=False, allow_graceful=True)
+    """
+    run_python(code, HOME=str(tmp_path), RAY_ADDRESS="")
+
+
 def test_connect_and_bad_settings_start_no_cluster():
     code = """
         import socket
