@@ -2,6 +2,7 @@
 
 from sparsetable import init, io, ops, optim
 from sparsetable._checkpoint import CheckpointError
+from sparsetable._config import show_config
 from sparsetable._store.cpu.runtime import get_num_threads, set_num_threads
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.io import load
@@ -26,4 +27,5 @@ __all__ = [
     "ops",
     "optim",
     "set_num_threads",
+    "show_config",
 ]

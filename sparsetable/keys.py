@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from sparsetable import _keys
+from sparsetable._keys import are_keys, from_objects, hash_integers, hash_objects
 from sparsetable._store.cpu.device import CPU
 
 __all__ = ["hash_keys"]
@@ -19,13 +19,13 @@ _LISTS = (list, tuple, range)
 
 def as_keys(keys: Any, name: str = "keys") -> NDArray[np.int64]:
     """A contiguous int64 array of the same shape: `keys` itself if it is one."""
-    if _keys.are_keys(keys):
+    if are_keys(keys):
         return keys  # type: ignore[no-any-return]
     if type(keys) is int and -(2**63) <= keys < 2**63:
         return np.array(keys, np.int64)
     if isinstance(keys, _LISTS):
         flat = np.empty(len(keys), np.int64)
-        if _keys.from_objects(keys if type(keys) is list else list(keys), flat) < 0:
+        if from_objects(keys if type(keys) is list else list(keys), flat) < 0:
             return flat
         if all(np.ndim(part) for part in keys):
             return _stack([as_keys(part, name) for part in keys], name)
@@ -37,7 +37,7 @@ def as_keys(keys: Any, name: str = "keys") -> NDArray[np.int64]:
     # For any other dtype the first element is at fault, unless a null made floats of integers.
     values = array.ravel().tolist() if array.dtype == object else [_worst(array)]
     flat = np.empty(len(values), np.int64)
-    if (at := _keys.from_objects(values, flat)) >= 0:
+    if (at := from_objects(values, flat)) >= 0:
         _refuse(next(filter(_is_null, values), values[at]), name)
     return flat.reshape(array.shape)
 
@@ -95,12 +95,12 @@ def _hash_column(values: Any, seed: int, null: str | None) -> NDArray[np.int64]:
     array = _exact_array(values)
     keys = np.empty(array.size, np.int64)
     if array.dtype.kind in "iu":
-        _keys.hash_integers(_as_int64(array).ravel(), seed, keys)
+        hash_integers(_as_int64(array).ravel(), seed, keys)
         return keys.reshape(array.shape)
     if array.dtype.kind in "mM":  # as objects, some would turn into integers
         raise TypeError(f"hash_keys takes strings, bytes or integers, got {array.dtype}")
     objects = array.astype(object, copy=False).ravel()
-    if others := _keys.hash_objects(objects, seed, keys):
+    if others := hash_objects(objects, seed, keys):
         for value in objects[others]:
             if not _is_null(value):
                 raise TypeError(

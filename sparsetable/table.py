@@ -11,6 +11,7 @@ import numpy as np
 from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast
 from sparsetable._checkpoint import tables
 from sparsetable._checkpoint.folder import PathLike
+from sparsetable._checkpoint.parts import stores_of
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._settings import Settings
 from sparsetable._store import get_device
@@ -328,6 +329,14 @@ class SparseTable:
     def _take_settings(self, other: Self) -> None:
         """Take over all but the rows and the callbacks, from a table that is then dropped."""
         self.metadata = other.metadata
+
+    def _become(self, other: Self) -> None:
+        """Take over the rows and settings of a table of the same dim and dtype, in one step."""
+        pairs = list(zip(stores_of(self).values(), stores_of(other).values(), strict=True))
+        with self._store.lock.writing:
+            for ours, theirs in pairs:
+                ours.swap(theirs)
+            self._take_settings(other)
 
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its settings and state."""

@@ -163,6 +163,23 @@ def test_a_table_is_unchanged_and_usable_after_a_memory_error():
     assert min(map(int, failures.split())) > 0
 
 
+def test_show_config_names_what_is_in_use(capsys, threads):
+    threads(1)
+    st.show_config()
+    facts = {line[:16].strip(): line[16:] for line in capsys.readouterr().out.splitlines()}
+    assert facts["numpy"] == np.__version__
+    assert facts["instruction set"].startswith(runtime.kernels.__name__.rpartition("_")[2])
+    assert facts["threads"].startswith("1, ")
+
+
+def test_an_erased_key_leaves_no_trace_in_the_stored_index():
+    table = st.SparseTable(1)
+    table[np.arange(5000)] = 0
+    table.erase(np.arange(1, 5000))
+    hashes = table._store.export_index()[0].view(np.uint64)[:, :5]
+    assert np.count_nonzero(hashes) == 1
+
+
 def test_it_needs_no_framework():
     run_python("""
         import sys

@@ -48,6 +48,7 @@ class WholeTable(Table, Protocol):
     _history: History
 
     def _take_settings(self, other: Self) -> None: ...
+    def _become(self, other: Self) -> None: ...
 
 
 _Table = TypeVar("_Table", bound=WholeTable)
@@ -142,11 +143,7 @@ def _catch_up(table: WholeTable, source: Source, manifest: Manifest) -> bool:
         _apply_deltas(table, fresh, manifest, manifest.saves[ids.index(source.id) + 1 :])
     else:
         (map_into if store.is_borrowed else read_into)(fresh, manifest)
-        pairs = list(zip(stores_of(table).values(), stores_of(fresh).values(), strict=True))
-        with store.lock.writing:
-            for ours, theirs in pairs:
-                ours.swap(theirs)
-            table._take_settings(fresh)
+        table._become(fresh)
     for each in stores_of(table).values():
         each.changes.forget(source.id)
     if not store.is_borrowed:

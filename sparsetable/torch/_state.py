@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from sparsetable._store.cpu.device import CPU
-from sparsetable._store.local import LocalStore
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._bridge import to_tensor
 
@@ -70,12 +69,4 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
         loaded.optimizer = table.optimizer  # keeps the state, if it is of the stored kind
     for name in _POLICIES:
         setattr(loaded, name, getattr(table, name))
-    become(table, loaded)
-
-
-def become(table: EmbeddingTable, other: EmbeddingTable) -> None:
-    """Move all of `other` into `table`, so that whoever holds that object sees it."""
-    if not isinstance(table._store, LocalStore):
-        return table._become(other)  # type: ignore[attr-defined, no-any-return]
-    with table._store.lock.writing:
-        table.__dict__ = other.__dict__
+    table._become(loaded)

@@ -80,7 +80,7 @@ class TableModule(nn.Module):
             if anchor.pending is not None:
                 raise RuntimeError("step or zero_grad before moving a table to another device")
             if str(data.device) != self.table.device:  # a module that shares it may have been first
-                _state.become(self.table, self.table.to(data.device))
+                self.table._become(self.table.to(data.device))
         elif data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
             warnings.warn(
                 "share_memory() does not share a table's rows: each process would train its own "

@@ -14,7 +14,7 @@ from posix.stdlib cimport posix_memalign
 cdef extern from * nogil:
     """
     #include <sys/mman.h>
-    #ifdef __linux__
+    #if defined(__linux__) && !defined(ST_PORTABLE)
     #define CAN_MOVE_PAGES 1
     #define move_pages(from, size, room, to) \\
         mremap(from, size, room, MREMAP_MAYMOVE | ((to) ? MREMAP_FIXED : 0), to)

@@ -11,8 +11,6 @@ import math
 
 from sparsetable._store.base import MAX_ROWS, absent_error
 
-include "build.pxi"
-
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
 STATE_NUMBERS = (STATE, STATE + 1)

@@ -115,11 +115,3 @@ cdef void keep_moving(Index* index, Py_ssize_t buckets) noexcept nogil:
                 job.parity = i
                 run(stretch_task, &job, (stretches + 1 - i) // 2, threads_for(stretches << 17))
         buckets -= stop - start
-
-
-cdef void place_all(const Index* index, const int64_t* keys, Py_ssize_t n) noexcept nogil:
-    """Fill an empty index: keys[i] gets slot i."""
-    cdef Py_ssize_t i
-    for i in range(n):
-        prefetch(home(index, hash_of(index.seed, keys[min(i + AHEAD, n - 1)])))
-        place(index, hash_of(index.seed, keys[i]), i)

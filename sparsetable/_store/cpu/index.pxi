@@ -147,6 +147,7 @@ cdef inline void take_out(Bucket* bucket, int entry) noexcept nogil:
     bucket.count -= 1
     bucket.hashes[entry] = bucket.hashes[bucket.count]
     bucket.slots[entry] = bucket.slots[bucket.count]
+    bucket.hashes[bucket.count] = 0  # the index is saved, and an erased key must not be in it
 
 
 cdef inline void remove(const Index* index, uint64_t hash) noexcept nogil:

@@ -3,6 +3,7 @@
 include "arrays.pxi"
 include "index.pxi"
 include "growth.pxi"
+include "build.pxi"
 include "rows.pxi"
 include "table.pxi"
 include "read.pxi"

@@ -8,6 +8,7 @@ import numpy as np
 
 from sparsetable._store.base import COUNT_BITS, Array, Chunk, Column, Device, Gradient, Layout, Rule
 from sparsetable._store.changes import Changes
+from sparsetable._store.cpu import recycle
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.local import CHANGED, LocalStore, fixed_columns
 from sparsetable._store.overflow import largest_finite, overflow_error, surely_fits
@@ -154,10 +155,12 @@ class CpuStore(kernels.Core, LocalStore):
     def shrink(self) -> None:
         self._fit_index(len(self), 1)
         self._resize(len(self), 0)
+        recycle.release()
 
     def clear(self) -> None:
         self._empty()
         self._reset_bounds()
+        recycle.release()
 
     def export_index(self) -> tuple[Array, dict[str, int]]:
         buckets, numbers = self._index(_SPARE_INDEX_BYTES)

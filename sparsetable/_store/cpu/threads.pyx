@@ -34,7 +34,7 @@ cdef enum:
     WORK_PER_THREAD = 96 << 10  # less than this does not repay waking a thread
     THREAD_LIMIT = 256
 
-MAX_THREADS = THREAD_LIMIT
+MAX_THREADS, OPENMP = THREAD_LIMIT, HAS_OPENMP
 
 cdef int chosen = 0, allowed = 1
 cdef bint serial = not HAS_OPENMP
