@@ -1,15 +1,23 @@
 """What keeps an EmbeddingTable bounded: admission, eviction and expiry, above any local store."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from sparsetable._store.base import MAX_COUNT, Array, Gradient, Layout, Rule
+from sparsetable._store.base import MAX_COUNT, MAX_STEP, MAX_TICK, Array, Gradient, Layout, Rule
 from sparsetable._store.local import LocalStore
 
 SLACK = 32  # an eviction frees up to one row in this many, so that few calls need one
 WAITING_PER_ROW = 4
 WRITES_PER_HALVING = 10  # for each row of max_rows
+# Between two steps, a write of max_rows / TICKS keys, or any one larger call, takes a tick. So a
+# table that is only set and touched still knows which rows are recent.
+TICKS = 16
+_TICK = 2**32  # on the clock
+_WORKING_BYTES = 200  # for each key that is ranked and erased
+
+_Result = TypeVar("_Result")
 
 
 class Evicted(NamedTuple):
@@ -26,7 +34,7 @@ def _surplus(store: LocalStore, limit: int, order: str, batch: Array) -> Array:
 class Bounds:
     """The policies and their state. Every method needs the store's write lock."""
 
-    COUNTERS = ("admitted", "evicted", "writes")
+    COUNTERS = ("admitted", "evicted", "writes", "clock")
 
     def __init__(self, store: LocalStore) -> None:
         self.store = store
@@ -37,10 +45,16 @@ class Bounds:
         self.order = "lru"
         self.admitted = self.evicted = 0
         self.writes = 0  # since counts were last halved
+        self.clock = 0  # since the last step
 
     def apply(self, gradient: Gradient, rule: Rule) -> None:
         """Take a step, without the keys that have not yet been seen often enough."""
         store, waiting, xp = self.store, self.waiting, self.store.device.xp
+        if store.step == MAX_STEP:
+            raise OverflowError(
+                f"a table takes at most {MAX_STEP:,} steps; copy its rows to a new one"
+            )
+        store.set_tick(0)
         if self.admit_after == 1:
             return store.apply(gradient, rule)
         store.check(gradient, rule)  # a bad gradient is refused even where it would be dropped
@@ -61,26 +75,65 @@ class Bounds:
         waiting.erase(keys[ready])
         waiting.write(keys[rest], None, counts[rest])
 
-    def after_write(
-        self, keys: Array, counts: Array | None, rows_before: int, report: bool
-    ) -> Evicted | None:
-        """Count a write of `keys`, and evict what is then too much."""
-        self.admitted += len(self.store) - rows_before
+    def run(
+        self, write: Callable[[], _Result], keys: Array, counts: Array | None, report: bool
+    ) -> tuple[_Result, Evicted | None]:
+        """Run a write of `keys`, count it, and evict what is then too much."""
+        store = self.store
+        rows, step, version = len(store), store.step, store.version
+        store.set_tick(min(1 + self.clock // _TICK, MAX_TICK))
+        try:
+            # Held during the write and free after it, so memory runs out first or not at all.
+            headroom = self._headroom(len(keys), report)
+            result = write()
+            del headroom
+            self.admitted += len(store) - rows
+            evicted = self.enforce(keys, report)
+            self._age(len(keys) if counts is None else int(counts.sum()), store.step > step)
+        except MemoryError as error:
+            if store.version == version:
+                raise
+            raise MemoryError(
+                "the call took effect, so do not repeat it, but memory ran out while evicting; "
+                "the next write evicts what is left over"
+            ) from error
+        return result, evicted
+
+    def _headroom(self, keys: int, report: bool) -> Array | None:
+        """Untouched memory, as much as admission and eviction need after a write."""
+        nbytes = _WORKING_BYTES * keys * (self.admit_after > 1)
+        if self.max_rows is not None:
+            row = self.store.layout.width * self.store.layout.read_dtype.itemsize * report
+            for store, limit in (self.store, self.max_rows), (self.waiting, self._waiting_limit):
+                if (excess := len(store) + keys - limit) > 0:
+                    nbytes += (excess + limit // SLACK + keys) * (_WORKING_BYTES + row) + 2 * limit
+        return self.store.device.xp.empty(nbytes, np.uint8) if nbytes else None
+
+    @property
+    def _waiting_limit(self) -> int:
+        return WAITING_PER_ROW * (self.max_rows or 0)
+
+    def _age(self, writes: int, stepped: bool) -> None:
+        if stepped:
+            self.clock = 0
         if self.max_rows is None:
-            return None
-        evicted = self.enforce(keys, report)
+            return
+        if not stepped:
+            self.clock += min(_TICK, _TICK * TICKS * writes // self.max_rows)
+        if self.clock >= MAX_TICK * _TICK:
+            self.store.halve_ticks()
+            self.clock = (MAX_TICK + 1) // 2 * _TICK
         if self.order == "lfu":
-            self.writes += len(keys) if counts is None else int(counts.sum())
+            self.writes += writes
             if self.writes >= WRITES_PER_HALVING * self.max_rows:
                 self.store.halve_counts()
                 self.writes = 0
-        return evicted
 
     def enforce(self, batch: Array, report: bool) -> Evicted | None:
         """Evict down to the limits, the keys of `batch` last."""
         if self.max_rows is None:
             return None
-        if len(self.waiting) > (limit := WAITING_PER_ROW * self.max_rows):
+        if len(self.waiting) > (limit := self._waiting_limit):
             self.waiting.erase(_surplus(self.waiting, limit, "lru", batch))
             self.waiting.trim(limit)
         if len(self.store) <= self.max_rows:

@@ -17,9 +17,10 @@ from sparsetable._checks import one_of, whole_number
 from sparsetable._settings import Settings, check_kind, describe, rebuild
 from sparsetable._store import get_device
 from sparsetable._store.base import (
-    COUNT_BITS,
     MAX_COUNT,
     MAX_ROWS,
+    MAX_STEP,
+    STEP_SHIFT,
     Array,
     Gradient,
     Layout,
@@ -232,7 +233,7 @@ class EmbeddingTable(SparseTable):
         with store.lock.reading:
             usage = store.gather(keys.reshape(-1), ["usage"])["usage"].reshape(keys.shape)
         count = (usage & MAX_COUNT).astype(np.int64)
-        last_step = (usage >> COUNT_BITS).astype(np.int64)
+        last_step = (usage >> STEP_SHIFT).astype(np.int64)
         return _plain(store.device.xp.where(count > 0, last_step, -1)), _plain(count)
 
     def stats(self) -> dict[str, int]:
@@ -376,9 +377,7 @@ class EmbeddingTable(SparseTable):
     def _bounded(self, write: Callable[[], _Result], keys: Array, counts: Array | None) -> _Result:
         """Run a write of `keys`, and evict what is then too much."""
         with self._store.lock.writing:
-            rows_before, result = len(self._store), write()
-            report = self._on_evict is not None
-            evicted = self._bounds.after_write(keys, counts, rows_before, report)
+            result, evicted = self._bounds.run(write, keys, counts, self._on_evict is not None)
         self._report(evicted)
         return result
 
@@ -414,7 +413,7 @@ class EmbeddingTable(SparseTable):
             on_evict=vars(self).get("_on_evict"),
             **{name: settings[name] for name in _PLAIN_SETTINGS},
         )
-        step = whole_number("step", settings["step"], 0, 2 ** (64 - COUNT_BITS) - 1)
+        step = whole_number("step", settings["step"], 0, MAX_STEP)
         self._store.step = self._bounds.waiting.step = step
         self._optimizer_from = whole_number("optimizer_from", settings["optimizer_from"], 0, step)
         for name in Bounds.COUNTERS:
@@ -442,7 +441,7 @@ def _layout(dim: Any, dtype: Any, init: Initializer, seed: int | None, padding_k
     check_kind("init", init, Initializer)
     seed = secrets.randbits(63) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
     first = init._first_values(seed)
-    if first.largest > largest_finite(dtype):
+    if not first.largest <= largest_finite(dtype):
         raise ValueError(f"{init} gives values that {dtype} cannot hold")
     if padding_key is not None:
         padding_key = as_key(padding_key, "padding_key")

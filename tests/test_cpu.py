@@ -141,8 +141,9 @@ def test_a_table_is_unchanged_and_usable_after_a_memory_error():
             lambda t: t.update(-keys, grad), lambda t: t.set(-keys, grad), lambda t: t.erase(keys),
             lambda t: t.add(-keys, 1), lambda t: t.insert(-keys), lambda t: t.reserve(10**6), adam,
         ]
-        for call in calls:
-            table = st.EmbeddingTable(16, optimizer=st.optim.Adam(), seed=0)
+        bounded = {"max_rows": 300_000, "on_evict": lambda keys, rows: None}
+        for call, bounds in [*((call, {}) for call in calls), (calls[0], bounded)]:
+            table = st.EmbeddingTable(16, optimizer=st.optim.Adam(), seed=0, **bounds)
             table.update(keys, grad)
             before, twin = contents(table), table.copy()
             call(twin)

@@ -27,9 +27,15 @@ Chunk: TypeAlias = dict[str, Array]  # the same rows of several columns, by name
 MAX_ROWS = 2**32 - 1
 MAX_BATCH = 2**31 - 1
 MAX_WIDTH = 2**24
-# A row's usage is one uint64: the step of its last write above a count that stops at its maximum.
-COUNT_BITS = 24
+# A row's usage is one uint64. From the top: the step of its last write; a tick, which orders the
+# writes between two steps; and a count that stops at its maximum.
+STEP_SHIFT, COUNT_BITS = 28, 22
+MAX_STEP = 2 ** (64 - STEP_SHIFT) - 1
+MAX_TICK = 2 ** (STEP_SHIFT - COUNT_BITS) - 1
 MAX_COUNT = 2**COUNT_BITS - 1
+# Rows of equal usage go by key * SCRAMBLE, since small ids are often the popular ones. An odd
+# factor keeps the keys distinct.
+SCRAMBLE = -0x61C8864680B583EB
 
 
 def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -41,7 +47,7 @@ def absent_error(keys: Sequence[int]) -> KeyError:
     distinct = list(dict.fromkeys(keys))
     names = ", ".join(map(str, distinct[:10]))
     more = f" and {len(distinct) - 10:,} more" if len(distinct) > 10 else ""
-    return KeyError(f"not in the table: {names}{more}. Test with has_key, or give get a default.")
+    return KeyError(f"not in the table: {names}{more}. has_key tells which keys it has.")
 
 
 class FirstValues(NamedTuple):
@@ -56,7 +62,7 @@ class FirstValues(NamedTuple):
     def largest(self) -> float:
         """A bound on their magnitude."""
         low, high = (-6, 6) if self.distribution == "normal" else (0, 1)
-        return max(abs(self.shift + low * self.scale), abs(self.shift + high * self.scale))
+        return max(abs(self.shift + high * self.scale), abs(self.shift + low * self.scale))
 
 
 @dataclass(frozen=True)

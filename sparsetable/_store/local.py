@@ -7,7 +7,19 @@ from typing import ClassVar, Self
 
 import numpy as np
 
-from sparsetable._store.base import COUNT_BITS, MAX_COUNT, Array, Chunk, Column, Layout, Store
+from sparsetable._store.base import (
+    COUNT_BITS,
+    MAX_COUNT,
+    MAX_STEP,
+    MAX_TICK,
+    SCRAMBLE,
+    STEP_SHIFT,
+    Array,
+    Chunk,
+    Column,
+    Layout,
+    Store,
+)
 from sparsetable._store.changes import Changes
 
 USAGE = Column((), np.dtype(np.uint64))
@@ -15,7 +27,7 @@ CHANGED = Column((), np.dtype(np.uint8))
 _SCAN_ROWS = 1 << 16  # a scan's temporaries stay in cache
 _DELTA_SCAN_ROWS = 1 << 19
 _SAMPLE_ROWS = 4096
-# A row's rank is its usage rotated right: (last step, count) for LRU, (count, last step) for LFU.
+# A row's rank is its usage rotated right: (recency, count) for LRU, (count, recency) for LFU.
 _ROTATIONS = {"lru": 0, "lfu": COUNT_BITS}
 
 
@@ -42,8 +54,12 @@ class LocalStore(Store):
         """Give back memory held for more than `rows`, where that is cheap or there is much."""
 
     @abstractmethod
-    def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:
-        """The slots whose usage, rotated right by `bits`, is at most `ceiling`; and those ranks."""
+    def set_tick(self, tick: int) -> None:
+        """The tick that writes record from now on."""
+
+    @abstractmethod
+    def _ranked_up_to(self, bits: int, rank: int, lot: int) -> tuple[Array, Array]:
+        """The slots and ranks where (usage rotated by `bits`, key * SCRAMBLE) <= (rank, lot)."""
 
     @abstractmethod
     def _add_changed(self) -> None:
@@ -130,7 +146,7 @@ class LocalStore(Store):
             rows = slice(start, start + _DELTA_SCAN_ROWS)
             result = (self._changed()[rows] & since.bit) != 0
             if self.layout.counted and self.step > since.step:
-                result |= self.column("usage")[rows] > (since.step << COUNT_BITS | MAX_COUNT)
+                result |= self.column("usage")[rows] >= since.step + 1 << STEP_SHIFT
             return result
 
         def chunks() -> Iterator[Chunk]:
@@ -149,15 +165,27 @@ class LocalStore(Store):
 
     def older_than(self, step: int) -> Array:
         """The keys last written before `step`."""
-        return self.column("keys")[self.column("usage") < max(step, 0) << COUNT_BITS]
+        return self.column("keys")[self.column("usage") < max(step, 0) << STEP_SHIFT]
 
     def halve_counts(self) -> None:
         """Halve every count, rounding up."""
+        self._lower_usage(lambda usage: (usage & MAX_COUNT) >> 1)
+
+    def halve_ticks(self) -> None:
+        """Halve the ticks of this step, rounding up."""
+
+        def loss(usage: Array) -> Array:
+            halves = (usage >> COUNT_BITS & MAX_TICK) >> 1
+            return (halves << COUNT_BITS) * (usage >> STEP_SHIFT == self.step)
+
+        self._lower_usage(loss)
+
+    def _lower_usage(self, loss_of: Callable[[Array], Array]) -> None:
         usage = self.column("usage")
         changed = self._changed() if self._has_changed else None
         for at in range(0, len(usage), _SCAN_ROWS):
             part = usage[at : at + _SCAN_ROWS]
-            loss = (part & MAX_COUNT) >> 1
+            loss = loss_of(part)
             if changed is not None:
                 changed[at : at + _SCAN_ROWS] |= (loss > 0) * np.uint8(0xFF)
             part -= loss
@@ -170,8 +198,8 @@ class LocalStore(Store):
         """
         xp, bits = self.device.xp, _ROTATIONS[order]
         slots, ranks = self._lowest(most, bits, None)
-        newest = ranks.max() >> COUNT_BITS if order == "lru" else (ranks << bits).max() >> bits
-        if len(spared) and newest == self.step:
+        recency = ranks >> COUNT_BITS if order == "lru" else ranks
+        if len(spared) and (recency >> STEP_SHIFT - COUNT_BITS & MAX_STEP).max() == self.step:
             eligible, found = xp.ones(len(self), bool), self.find(spared)
             eligible[found[found >= 0]] = False
             slots, _ = self._lowest(most, bits, eligible)
@@ -188,21 +216,24 @@ class LocalStore(Store):
         edge = xp.partition(ranks, count - 1)[count - 1]
         chosen, tied = ranks < edge, xp.flatnonzero(ranks == edge)
         room = count - int(xp.count_nonzero(chosen))
-        # Scrambled, since small ids are often the popular ones. An odd factor keeps them distinct.
-        lots = self._take("keys", slots[tied]) * -0x61C8864680B583EB
+        lots = self._take("keys", slots[tied]) * SCRAMBLE
         chosen[tied] = lots <= xp.partition(lots, room - 1)[room - 1]
         positions = xp.flatnonzero(chosen)
         return slots[positions], ranks[positions]
 
     def _candidates(self, count: int, bits: int, eligible: Array | None) -> tuple[Array, Array]:
         """All eligible rows up to a rank that a sample suggests: `count` or more, if there are."""
-        sample = self.column("usage")[:: len(self) // _SAMPLE_ROWS | 1]
-        sample = self.device.xp.sort(sample >> bits | sample << (-bits % 64))
+        xp, spaced = self.device.xp, slice(None, None, len(self) // _SAMPLE_ROWS | 1)
+        sample, lots = self.column("usage")[spaced], self.column("keys")[spaced] * SCRAMBLE
+        sample = sample >> bits | sample << (-bits % 64)
         expected = count * len(sample) / len(self)
         at = int(expected + 3 * math.sqrt(expected)) + 1
         while True:
-            ceiling = int(sample[at]) if at < len(sample) else 2**64 - 1
-            slots, ranks = self._ranked_up_to(bits, ceiling)
+            rank, lot = 2**64 - 1, 2**63 - 1
+            if at < len(sample):
+                rank = int(xp.partition(sample, at)[at])
+                lot = int(xp.sort(lots[sample == rank])[at - int(xp.count_nonzero(sample < rank))])
+            slots, ranks = self._ranked_up_to(bits, rank, lot)
             if eligible is not None:
                 slots, ranks = slots[eligible[slots]], ranks[eligible[slots]]
             if len(slots) >= count or at >= len(sample):

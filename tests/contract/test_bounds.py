@@ -1,5 +1,6 @@
 import pickle
 import threading
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -38,20 +39,22 @@ class Model:
     def __init__(self, admit_after, max_rows, evict):
         self.admit_after, self.max_rows, self.evict = admit_after, max_rows, evict
         self.values, self.usage, self.waiting = {}, {}, {}
-        self.step = self.writes = self.admitted = self.evicted = 0
+        self.step = self.writes = self.admitted = self.evicted = self.clock = 0
+        self.ticks = {}
 
-    def write(self, key, count):
+    def write(self, key, count, in_step=False):
+        self.ticks[key] = 0 if in_step else 1 + int(self.clock)
         self.admitted += key not in self.values
         self.values.setdefault(key, 0)
         self.usage[key] = self.step, self.usage.get(key, (0, 0))[1] + count
         self.waiting.pop(key, None)
 
     def update(self, keys):
-        self.step += 1
+        self.step, self.clock = self.step + 1, 0
         for key, count in Counter(keys).items():
             total = count + self.waiting.get(key, (0, 0))[1]
             if key in self.values or total >= self.admit_after:
-                self.write(key, total)
+                self.write(key, total, in_step=True)
                 self.values[key] += count
             else:
                 self.waiting[key] = self.step, total
@@ -61,10 +64,11 @@ class Model:
             for held in self.values, self.usage, self.waiting:
                 held.pop(key, None)
 
-    @staticmethod
-    def check_choice(usage, gone, limit, order, batch):
+    def check_choice(self, usage, gone, limit, order, batch):
         def rank(key):
-            return key in batch, *(usage[key] if order == "lru" else usage[key][::-1])
+            last_step, count = usage[key]
+            recency = last_step, self.ticks[key] if usage is self.usage else 0
+            return key in batch, *((recency, count) if order == "lru" else (count, recency))
 
         if len(usage) <= limit:
             assert not gone
@@ -124,6 +128,7 @@ def test_the_policies_agree_with_a_plain_model(new):
                 self.model.write(key, 1)
                 if call in ("set", "add"):
                     self.model.values[key] = 100 + (call == "add") * self.model.values[key]
+            self.model.clock += min(1, 2**36 * len(keys) // self.model.max_rows / 2**32)
             self.settle(keys)
             self.model.age(keys)
 
@@ -193,6 +198,28 @@ def test_no_evicted_row_outranks_a_survivor_in_a_large_table(new, evict):
             assert rank[~kept].max() <= rank[kept].min()
             assert 50_000 - 50_000 // 32 <= len(table) <= 50_000
     assert evictions > 10
+
+
+@pytest.mark.parametrize("max_rows", [4, 1000])
+def test_a_table_that_never_steps_is_still_a_cache(new, max_rows):
+    table = new(max_rows=max_rows)
+    table.insert(np.tile(np.arange(-max_rows, 0), 3))
+    for key in range(12 * max_rows + 200):
+        table[key] = 1
+        table.touch(0)
+        assert key < max_rows or key - max_rows // 2 in table
+    assert table.keys().min() == 0
+
+
+def test_eviction_among_equals_needs_little_memory(new):
+    table = new(max_rows=1_000_000)
+    table.insert(np.arange(1_000_000))
+    tracemalloc.start()
+    table.insert(-1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(table) < 1_000_000
+    assert peak < 12 * 1_000_000
 
 
 def test_ties_do_not_depend_on_the_order_of_the_rows(new):

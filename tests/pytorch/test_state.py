@@ -107,16 +107,16 @@ STORED_SETTINGS = {
     "evict": "lru",
     "step": 1,
     "optimizer_from": 0,
-    "counters": {"admitted": 1, "evicted": 0, "writes": 0},
+    "counters": {"admitted": 1, "evicted": 0, "writes": 0, "clock": 0},
 }
 STORED = {
     "settings": as_bytes(STORED_SETTINGS),
     "rows.keys": torch.tensor([-5]),
     "rows.values": torch.tensor([[0.5, 0.5]], dtype=torch.bfloat16),
-    "rows.usage": torch.tensor([2**24 + 2]),
+    "rows.usage": torch.tensor([2**28 + 2]),
     "rows.sum": torch.tensor([[4.0, 4.0]]),
     "waiting.keys": torch.tensor([9]),
-    "waiting.usage": torch.tensor([2**24 + 1]),
+    "waiting.usage": torch.tensor([2**28 + 1]),
 }
 
 

@@ -87,7 +87,8 @@ cdef class Buffer:
         """This buffer with a new size; or a copy, where a view would dangle if it moved."""
         cdef Buffer copy
         if size > self.room and self.views:
-            copy = new_buffer(size, self.huge_from)
+            copy = new_buffer(max(size, self.room + self.room // 2), self.huge_from)
+            copy.size = size
             memcpy(copy.data, self.data, self.size)
             return copy
         if size > self.room and not (self.make_room(max(size, self.room + self.room // 2))

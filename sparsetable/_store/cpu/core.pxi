@@ -63,6 +63,9 @@ cdef class Core:
     def step(self, uint64_t step):
         self.table.step = step
 
+    def set_tick(self, uint64_t tick):
+        self.table.tick = tick
+
     def _nbytes(self):
         return self.buckets.size + sum([(<Buffer>buffer).size for buffer in self.buffers])
 

@@ -3,6 +3,11 @@
 from cpython.pystate cimport PyThreadState
 from libc.stdint cimport int64_t, uint64_t
 
+from sparsetable._store import base
+
+
+cdef int64_t SCRAMBLE = base.SCRAMBLE
+
 
 cdef enum:
     RANK_WORDS = 256  # in one task
@@ -10,9 +15,11 @@ cdef enum:
 
 cdef struct Rank:
     const uint64_t* usage
+    const int64_t* keys
     Py_ssize_t n
     int bits
-    uint64_t ceiling
+    uint64_t rank
+    int64_t lot
     uint64_t* low  # output: a bit for each slot
 
 
@@ -23,21 +30,31 @@ cdef inline uint64_t rotated(uint64_t x, int bits) noexcept nogil:
 cdef void mark_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Rank job = (<Rank*>context)[0]
     cdef Py_ssize_t word
-    cdef uint64_t i, low
+    cdef uint64_t i, n, rank, low, tied
+    cdef int64_t lot
     for word in range(task * RANK_WORDS, min((task + 1) * RANK_WORDS, pieces(job.n, 64))):
-        low = 0
-        for i in range(<uint64_t>min(64, job.n - 64 * word)):
-            low |= <uint64_t>(rotated(job.usage[64 * word + i], job.bits) <= job.ceiling) << i
+        n, low, tied = min(64, job.n - 64 * word), 0, 0
+        for i in range(n):
+            rank = rotated(job.usage[64 * word + i], job.bits)
+            low |= <uint64_t>(rank < job.rank) << i
+            tied |= <uint64_t>(rank == job.rank) << i
+        while tied:
+            i = lowest_bit(tied)
+            lot = <uint64_t>job.keys[64 * word + i] * SCRAMBLE
+            low |= <uint64_t>(lot <= job.lot) << i
+            tied &= tied - 1
         job.low[word] = low
 
 
-def ranked_up_to(cnp.ndarray usage not None, int bits, uint64_t ceiling):
-    """Where usage, rotated right by `bits`, is at most `ceiling`; and what it is there."""
+def ranked_up_to(
+    cnp.ndarray usage not None, cnp.ndarray keys not None, int bits, uint64_t most, int64_t lot
+):
+    """Where (usage rotated right by `bits`, key * SCRAMBLE) <= (most, lot); and the first there."""
     cdef Py_ssize_t i, word, count = 0, n = cnp.PyArray_SIZE(usage)
     cdef cnp.ndarray marks = np.empty(pieces(n, 64), np.uint64)
     cdef Rank job = Rank(
-        usage=<uint64_t*>data_of(usage), n=n, bits=bits, ceiling=ceiling,
-        low=<uint64_t*>data_of(marks),
+        usage=<uint64_t*>data_of(usage), keys=integers_of(keys), n=n, bits=bits, rank=most,
+        lot=lot, low=<uint64_t*>data_of(marks),
     )
     cdef PyThreadState* state = release_gil(n)
     run(mark_task, &job, pieces(n, 64 * RANK_WORDS), threads_for(n))

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from sparsetable._store.base import COUNT_BITS, Array, Chunk, Column, Device, Gradient, Layout, Rule
+from sparsetable._store.base import STEP_SHIFT, Array, Chunk, Column, Device, Gradient, Layout, Rule
 from sparsetable._store.changes import Changes
 from sparsetable._store.cpu import recycle
 from sparsetable._store.cpu.runtime import kernels
@@ -56,8 +56,8 @@ class CpuStore(kernels.Core, LocalStore):
     def _changed(self) -> Array:
         return self._view("changed", CHANGED)
 
-    def _ranked_up_to(self, bits: int, ceiling: int) -> tuple[Array, Array]:
-        return kernels.ranked_up_to(self.column("usage"), bits, ceiling)
+    def _ranked_up_to(self, bits: int, rank: int, lot: int) -> tuple[Array, Array]:
+        return kernels.ranked_up_to(self.column("usage"), self.column("keys"), bits, rank, lot)
 
     # ---- Writing
 
@@ -96,7 +96,7 @@ class CpuStore(kernels.Core, LocalStore):
 
     def _first_usage(self) -> np.uint64:
         """That of a row which was written once, now."""
-        return np.uint64(self.step << COUNT_BITS | 1)
+        return np.uint64(self.step << STEP_SHIFT | 1)
 
     def check(self, gradient: Gradient, rule: Rule) -> None:
         self.require_writable()

@@ -24,7 +24,7 @@ cdef enum Distribution:
     NORMAL
 
 
-cdef int COUNT_BITS = base.COUNT_BITS
+cdef int STEP_SHIFT = base.STEP_SHIFT, COUNT_BITS = base.COUNT_BITS
 
 
 cdef struct Table:
@@ -32,7 +32,7 @@ cdef struct Table:
     Py_ssize_t size
     Matrix columns[COLUMNS]
     Row row
-    uint64_t step
+    uint64_t step, tick
     # What only a table that learns has.
     bint learns, has_padding
     int64_t padding_key
@@ -62,8 +62,9 @@ cdef inline void note_write(const Table* table, int64_t slot, uint64_t count) no
     """Record that a row was written `count` times in this step."""
     cdef uint64_t* usage = <uint64_t*>table.columns[USAGE].data
     cdef uint64_t most = (<uint64_t>1 << COUNT_BITS) - 1
+    cdef uint64_t now = table.step << STEP_SHIFT | table.tick << COUNT_BITS
     if table.columns[USAGE].stride:
-        usage[slot] = table.step << COUNT_BITS | min((usage[slot] & most) + count, most)
+        usage[slot] = now | min((usage[slot] & most) + count, most)
     if table.columns[CHANGED].stride:
         (<uint8_t*>table.columns[CHANGED].data)[slot] = 0xFF
 
