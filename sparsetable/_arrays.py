@@ -82,12 +82,15 @@ def cast(
     if array.size > 1 and 0 in array.strides:  # broadcast: cast each value once
         once = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy()
         return device.xp.broadcast_to(cast(device, once, dtype, name), array.shape)
-    if array.dtype.kind in "fO" and dtype.kind in "iub" and isinstance(values, list | tuple | int):
+    inexact = array.dtype.kind in ("fO" if dtype.kind in "iub" else "O")
+    if inexact and isinstance(values, list | tuple | int):
         # NumPy makes floats or objects of integers that no one dtype holds.
         exact = np.array(values, object)
         if all(isinstance(value, int | np.integer) for value in exact.flat):
             _check_range(exact, dtype, name)
-            return device.asarray(exact.astype(dtype))
+            return device.asarray(
+                (exact if dtype.kind in "iub" else exact.astype(float)).astype(dtype)
+            )
     if array.dtype.kind in "iu":
         _check_range(array, dtype, name)
     elif not np.can_cast(_standard(array.dtype), _standard(dtype), "same_kind"):
@@ -118,7 +121,7 @@ def _check_range(integers: Array, dtype: np.dtype[Any], name: str) -> None:
 
 def broadcast_rows(device: Device, values: Array, keys: Array, row: tuple[int, ...]) -> Array:
     """`values` as a 2-D array with a row for each key."""
-    if values.shape != keys.shape + row:
+    if values.shape != keys.shape + row and (keys.size or values.shape != (0,)):
         try:
             values = device.xp.broadcast_to(values, keys.shape + row)
         except ValueError:

@@ -1,6 +1,7 @@
 """Bags of keys: checking them, and sending their rows' gradient back to the keys."""
 
 import math
+import reprlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,7 +43,10 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
 
 def as_offsets(given: Any, name: str, end: int, counted: str) -> Array:
     """A checked copy, which no other thread can change. `counted` says what `end` is."""
-    offsets = as_keys(given, name).copy()
+    try:
+        offsets = as_keys(given, name).copy()
+    except (TypeError, OverflowError):
+        raise ValueError(f"{name} must be integers, got {reprlib.repr(given)}") from None
     if offsets.ndim != 1 or not offsets.size:
         raise ValueError(f"{name} must be a flat list that starts at 0, got shape {offsets.shape}")
     if offsets[0] != 0 or offsets[-1] != end:

@@ -131,11 +131,14 @@ def _exact_array(values: Any) -> NDArray[Any]:
         return np.array(values, object)
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return np.array(values.tolist(), object)
+    if hasattr(values, "to_pylist") and getattr(values, "null_count", None):  # Arrow may hide them
+        return np.array(values.to_pylist(), object)
     array: NDArray[Any] = CPU.asarray(values)
-    # Column libraries hand NumPy floats for integers that have nulls among them.
-    to_list = getattr(values, "to_pylist", None) or getattr(values, "to_list", None)
-    if to_list and array.dtype.kind == "f" and np.isnan(array).any():
-        return np.array(to_list(), object)
+    # pandas and Polars hand NumPy floats for integers that have nulls among them.
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        to_list = getattr(values, "to_list", None) or getattr(values, "tolist", None)
+        if to_list and not isinstance(values, np.ndarray):
+            return np.array(to_list(), object)
     return array
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from sparsetable._arrays import as_tensor, cast, check_indices, matrix
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._store import get_device
-from sparsetable._store.base import Array, Device, Gradient, widened
+from sparsetable._store.base import Array, Device, Gradient, Layout, widened
 from sparsetable._store.local import LocalStore
 from sparsetable.keys import as_keys
 from sparsetable.table import SparseTable, _plain
@@ -23,11 +23,16 @@ def _read_only(array: Array) -> Array:
     return array
 
 
+def _local(table: SparseTable) -> LocalStore:
+    assert isinstance(table._store, LocalStore)
+    return table._store
+
+
 class SelectedRows:
     """Row `rows[i]` of a matrix with `height` rows is `value[i]`, and the others are zero.
 
     Rows may be unsorted and may repeat; repeats add, wherever they are read. It is also a growing
-    table. It shares the array that it is given until it is first used as one, and then has its own.
+    table. It shares the array that it is given, until it is set, or read as one despite repeats.
 
     Args:
         rows: flat integer keys, in [0, height) if there is a height.
@@ -64,9 +69,12 @@ class SelectedRows:
     def value(self) -> Array:
         return self._arrays[1] if self._arrays else self._column("values")
 
+    @value.setter
+    def value(self, value: Any) -> None:
+        SelectedRows.__init__(self, self.rows, value, self.height)
+
     def _column(self, name: str) -> Array:
-        store = self._as_table()._store
-        assert isinstance(store, LocalStore)
+        store = _local(self._as_table())
         with store.lock.reading:
             return store.column(name)
 
@@ -95,11 +103,17 @@ class SelectedRows:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.rows, self.value, self.height)
 
+    def __copy__(self) -> SelectedRows:
+        return self.to(self.device)
+
     # ---- As a matrix
 
-    def _sums(self, sort: bool = False) -> Gradient:
-        """Each distinct row once, flat, in the widened dtype."""
-        return self._device.reduce_by_key(Gradient(self.rows, matrix(self.value)), sort)
+    def _sums(self, sort: bool = False, dtype: np.dtype[Any] | None = None) -> Gradient:
+        """Each distinct row once, flat and widened. Integers are summed as `dtype`, if given."""
+        rows = matrix(self.value)
+        if dtype is not None and rows.dtype.kind in "iu":  # in which they may not wrap around
+            rows = cast(self._device, rows, widened(dtype), "value")
+        return self._device.reduce_by_key(Gradient(self.rows, rows), sort)
 
     def _like(self, rows: Array, flat: Array) -> SelectedRows:
         """Other rows of this one's shape and height, rounded back if they were widened."""
@@ -114,7 +128,7 @@ class SelectedRows:
 
     def norm(self) -> float:
         """The Euclidean norm of the merged rows."""
-        return euclidean_norm(self._device, self._sums().rows)
+        return euclidean_norm(self._device, self._sums(dtype=np.dtype(np.float64)).rows)
 
     def to_dense(self) -> Array:
         """The whole matrix."""
@@ -160,19 +174,27 @@ class SelectedRows:
     def _as_table(self) -> SparseTable:
         arrays = self._arrays
         if self._table is None and arrays:
-            rows, value = arrays
-            table = SparseTable(value.shape[1:], dtype=value.dtype, device=self.device)
-            is_first = table.set(rows, value)
-            if len(table) == len(rows):
-                self._table, self._arrays = table, None
-            else:
-                sums = self._sums()
-                table.set(sums.keys, self._like(sums.keys, sums.rows).value)
-                self._firsts = self._device.xp.flatnonzero(is_first)
-                # The table's sums would go stale if the terms could still be changed.
-                self._table, self._arrays = table, (rows, _read_only(value.copy()))
+            made = self._new_table(*arrays)
+            if self._table is None:  # another thread may have been quicker
+                self._table, self._arrays, self._firsts = made
         assert self._table is not None
         return self._table
+
+    def _new_table(self, rows: Array, value: Array) -> tuple[SparseTable, Any, Array | None]:
+        """A table of these rows, and what `_arrays` and `_firsts` are from then on."""
+        table = SparseTable(value.shape[1:], dtype=value.dtype, device=self.device)
+        index = self._device.new_store(Layout((0,), value.dtype))
+        is_first = index.write(rows, None)
+        if len(index) == len(rows) and value.flags.c_contiguous and value.flags.aligned:
+            _local(table).borrow({"keys": rows, "values": value}, index.export_index())
+            return table, (rows, value), None
+        if len(index) == len(rows):
+            table.set(rows, value)
+            return table, None, None
+        sums = self._sums()
+        table.set(sums.keys, self._like(sums.keys, sums.rows).value)
+        # The table's sums would go stale if the terms could still be changed.
+        return table, (rows, _read_only(value.copy())), self._device.xp.flatnonzero(is_first)
 
     def has_key(self, keys: Any) -> Any:
         """Whether each key is among the rows."""
@@ -203,8 +225,14 @@ class SelectedRows:
         values = cast(self._device, values, table.dtype, "values", casting)
         if self._device.xp.may_share_memory(values, self.value):
             values = values.copy()
-        is_new = table.set(keys, values)
-        self._arrays = self._firsts = None
+        with table._store.lock.frozen:
+            if _local(table).is_borrowed:
+                owned = table.copy()
+                is_new = owned.set(keys, values)
+                table._become(owned)
+            else:
+                is_new = table.set(keys, values)
+            self._arrays = self._firsts = None
         return is_new
 
 

@@ -275,8 +275,9 @@ class SparseTable:
         """A table that holds `rows`, with repeats added. `settings` go to the constructor."""
         from sparsetable.selected_rows import SelectedRows
 
-        sums, shape = instance_of("rows", rows, SelectedRows)._sums(), rows.value.shape[1:]
+        shape = instance_of("rows", rows, SelectedRows).value.shape[1:]
         table = cls(shape, **{"dtype": rows.dtype, "device": rows.device, **settings})
+        sums = rows._sums(dtype=table.dtype)
         table.set(sums.keys, sums.rows.reshape(len(sums.keys), *shape))
         return table
 

@@ -73,6 +73,7 @@ def test_unsigned_keys_are_taken_by_their_bits():
         (pd.Series([1, None], dtype="Int64"), TypeError, "null"),
         (pd.Series([1, None]), TypeError, "null"),
         (pa.array([1, None]), TypeError, "null"),
+        (pa.chunked_array([pa.array([1, None, 3]).dictionary_encode()]), TypeError, "null"),
         (pl.Series([1, None]), TypeError, "null"),
         (np.array([1], "datetime64[ns]"), TypeError, "datetime"),
         (np.array([1], "timedelta64[ns]"), TypeError, "timedelta"),
@@ -119,6 +120,20 @@ def test_an_integer_and_its_text_give_one_key(value, salt):
 def test_integers_never_collide_and_salts_keep_features_apart():
     ids = np.arange(200_000)
     assert len(np.unique([st.hash_keys(ids, salt=salt) for salt in ("", "a", "b")])) == 3 * len(ids)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        pa.chunked_array([pa.array(["5", None, "7"]).dictionary_encode()]),
+        pd.array([5, None, 7], dtype="Int64"),
+        pd.Categorical([5, None, 7]),
+        pl.Series(["5", None, "7"], dtype=pl.Categorical),
+    ],
+    ids=type,
+)
+def test_a_null_in_any_column_gets_the_stand_in(column):
+    assert st.hash_keys(column, null="?").tolist() == st.hash_keys([5, "?", 7]).tolist()
 
 
 def test_each_column_has_its_own_salt_and_dtype():

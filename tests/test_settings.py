@@ -45,6 +45,7 @@ def test_names_and_defaults_are_torchs(ours, theirs):
             ValueError,
             "hold",
         ),
+        (lambda: st.EmbeddingTable(1, init=init.Uniform(-1e308, 1e308)), ValueError, "hold"),
         (lambda: st.EmbeddingTable(1, dtype="int32"), TypeError, "dtype"),
         (lambda: st.EmbeddingTable(1, seed=1.5), TypeError, "seed"),
         (lambda: st.EmbeddingTable(1, padding_key="pad"), TypeError, "padding_key"),

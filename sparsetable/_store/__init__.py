@@ -15,4 +15,4 @@ def get_device(name: Any) -> Device:
 
 def device_of(array: Any) -> Device:
     """The device that an array is on. Lists and the like are on the CPU."""
-    return get_device(getattr(array, "device", "cpu"))
+    return get_device(getattr(array, "device", "cpu") if hasattr(array, "__dlpack__") else "cpu")

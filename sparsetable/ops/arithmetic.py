@@ -20,7 +20,7 @@ def merge_add(*xs: SelectedRows) -> SelectedRows:
 def merge_average(*xs: SelectedRows) -> SelectedRows:
     """`merge_add`, divided by the number of inputs. Integers become float64."""
     total = joined(xs)
-    sums = total._sums(sort=True)
+    sums = total._sums(sort=True, dtype=np.dtype(np.float64))
     return total._like(sums.keys, sums.rows / len(xs))
 
 
@@ -34,7 +34,7 @@ def add_to_dense(x: SelectedRows, dense: Any) -> Array:
         )
     target = as_out(device, dense, device.asarray(dense).dtype, shape, "dense")
     check_indices(x.rows, len(target), "row", "dense")
-    sums = x._sums()
+    sums = x._sums(dtype=target.dtype)
     rows = cast(device, sums.rows, widened(target.dtype), "x").reshape(len(sums.keys), *shape[1:])
     target[sums.keys] = rows + take(device, target, sums.keys)
     return dense
@@ -43,7 +43,7 @@ def add_to_dense(x: SelectedRows, dense: Any) -> Array:
 def clip_by_norm(x: SelectedRows, max_norm: float) -> SelectedRows:
     """`x` merged, and scaled down if need be so that its norm is at most `max_norm`."""
     max_norm = real_number("max_norm", max_norm, 0)
-    sums = instance_of("x", x, SelectedRows)._sums(sort=True)
+    sums = instance_of("x", x, SelectedRows)._sums(sort=True, dtype=np.dtype(np.float64))
     norm = euclidean_norm(x._device, sums.rows)
     if not math.isfinite(norm):
         raise FloatingPointError(f"the norm of x is {norm}, so it cannot be clipped")

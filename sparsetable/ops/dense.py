@@ -56,10 +56,10 @@ def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Arra
             f"index must be flat, with {other}'s {count} rows; got shape {index.shape}"
         )
     check_indices(index, height, "index", indexed)
-    source, index = (
-        a.copy() if device.xp.may_share_memory(a, target) else a for a in (source, index)
-    )
-    if _has_whole_rows(source) and _has_whole_rows(target):
+    xp = device.xp
+    index = index.copy() if xp.may_share_memory(index, target) else index
+    overlap = xp.may_share_memory(source, target)
+    if _has_whole_rows(source) and _has_whole_rows(target) and not overlap:
         device.copy_rows(source, index, target, gather=bool(is_src_index))
     elif is_src_index:
         target[...] = take(device, source, index)
@@ -72,7 +72,7 @@ def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Arra
 
 def take(device: Device, array: Array, index: Array) -> Array:
     """array[index], for a flat index that is in range."""
-    if not (array.flags.c_contiguous or _has_whole_rows(array)):
+    if not ((array.flags.c_contiguous and array.flags.aligned) or _has_whole_rows(array)):
         return array[index]  # the kernel would first copy all of it
     rows = device.copy_rows(matrix(array), index, None, gather=True)
     return rows.reshape(len(index), *array.shape[1:])

@@ -133,6 +133,7 @@ def test_the_last_axis_is_the_bag(new_embedding):
     "options",
     [
         *({"offsets": o} for o in ([0, 2], [0, 3, 2], [0, 5, 3], [1, 3], [], [[0, 3]], [0, -1, 3])),
+        {"offsets": [0.0, 3.0]},
         {"mode": "min"},
         {"weights": [1, 2]},
         {"weights": [1, 2, 3], "mode": "max"},

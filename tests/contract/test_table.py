@@ -156,6 +156,9 @@ def test_integers_go_by_value_and_casting_no_is_strict(new_local_table):
     table[1] = [2**64 - 1, 1]
     table[2] = np.array([3, 4], np.int8)
     assert table[[1, 2]].tolist() == [[2**64 - 1, 1], [3, 4]]
+    floats = new_local_table(1)
+    floats[1] = 2**70
+    assert floats[1] == 2.0**70
     with pytest.raises(TypeError, match="uint64, got int64"):
         table.set(1, np.array([3, 4]), casting="no")
 
@@ -164,6 +167,7 @@ def test_empty_batches(new_table):
     table = new_table(4)
     assert table.set([], 1).shape == table.has_key([]).shape == table.keys().shape == (0,)
     table.add([], np.empty((0, 4)))
+    table.set([], [])
     assert table[[]].shape == table.values().shape == (0, 4)
     assert table.get(np.empty((2, 0), int), 1).shape == (2, 0, 4)
     assert table.erase([]) == 0

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -104,15 +105,35 @@ def test_it_is_a_growing_table():
 
 
 def test_reads_as_a_table_never_go_stale_or_dangle():
-    distinct, repeated = column([1, 2], [1, 2]), column([1, 1], [1, 2])
+    given = np.array([[1.0], [2.0]])
+    distinct, repeated = SelectedRows([1, 2], given), column([1, 1], [1, 2])
     assert distinct.get(1) + repeated.get(1) == 4
     with pytest.raises(ValueError, match="read-only"):
         repeated.value[...] = 0
-    held = distinct.value
-    held *= 10
-    distinct.set([2, 1], held)
-    distinct.set(np.arange(3, 1_000_000), 0)
-    assert distinct.get([1, 2]).tolist() == held.tolist() == [[20], [10]]
+    given *= 5
+    distinct.value *= 2
+    assert ops.lookup_table(distinct, [[2], [1]]).tolist() == [[20], [10]]
+    distinct.set(3, 0)
+    held, twin = distinct.value, copy.copy(distinct)
+    distinct.set([2, 1, 3], held)
+    distinct.set(np.arange(4, 1_000_000), 0)
+    assert distinct.get([1, 2, 3]).tolist() == held.tolist() == [[20], [10], [0]]
+    assert twin.get([1, 2]).tolist() == given.tolist() == [[10], [20]]
+
+
+def test_threads_that_set_at_once_lose_nothing():
+    for _ in range(10):
+        x = SelectedRows(np.arange(200_000), np.ones((200_000, 8), np.float32))
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(x.set, [-1, -2, -3], [7] * 3))
+        assert x.has_key([-1, -2, -3]).all()
+
+
+def test_narrow_integers_do_not_wrap_on_the_way_to_a_wider_result():
+    x = SelectedRows([1, 1], np.array([[200], [200]], np.uint8))
+    assert ops.merge_average(x, x).value == x.norm() == 400
+    assert ops.add_to_dense(x, np.zeros((2, 1), np.float32))[1] == 400
+    assert st.SparseTable.from_selected_rows(x, dtype="int32")[1] == 400
 
 
 def test_tables_give_and_take_selected_rows():
