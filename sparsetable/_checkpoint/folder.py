@@ -27,6 +27,7 @@ from sparsetable._checkpoint.npy import write_all
 PathLike: TypeAlias = str | os.PathLike[str]
 
 LOCK = ".sparsetable.lock"
+_DRAFT = "manifest.tmp"
 MAX_DELTAS = 256  # every save rewrites the list of them
 
 _held: set[tuple[int, int, Path]] = set()  # (process, thread, folder)
@@ -46,6 +47,7 @@ class Lineage:
 
     writer: str = field(default_factory=_token)
     origins: set[str] = field(default_factory=set)  # their ids
+    last_saved: str | None = None
 
     def owns(self, manifest: Manifest) -> bool:
         return manifest.writer == self.writer or manifest.id in self.origins
@@ -97,6 +99,8 @@ class Saving:
             self.order = Order(
                 self._folder, _token(), self._state, previous.id if previous else None, is_delta
             )
+            if previous is None:  # marks the files of a first save as unfinished, not orphaned
+                (self._folder / f"{self.order.prefix}{_DRAFT}").touch()
             self._unlock = stack.pop_all()
         return self
 
@@ -123,8 +127,20 @@ class Saving:
                     f"{self._folder} holds a checkpoint that this table neither wrote nor came "
                     "from. Resume from it with sparsetable.load, or replace it with overwrite=True."
                 )
+        elif not self._overwrite and self._has_orphans():
+            raise CheckpointExistsError(
+                f"{self._folder} holds a checkpoint's rows, but its {MANIFEST} is missing. "
+                "Restore that from a copy, or replace the checkpoint with overwrite=True."
+            )
         _sweep(self._folder, previous)  # what a killed save left may be filling the disk
         return previous
+
+    def _has_orphans(self) -> bool:
+        """Whether there are files that another table committed."""
+        names = set(filter(OUR_NAME.fullmatch, os.listdir(self._folder)))
+        ids = {name.split("-")[1] for name in names}
+        finished = {id for id in ids if f"st-{id}-{_DRAFT}" not in names}
+        return bool(finished) and not finished & {self._lineage.last_saved, *self._lineage.origins}
 
     def _extends(self, previous: Manifest) -> bool:
         base, *deltas = previous.saves
@@ -143,11 +159,12 @@ class Saving:
             self._folder, self._lineage.writer, order.state, settings, metadata, saves
         )
         self.publish(manifest)
+        self._lineage.last_saved = order.id
         return manifest
 
     def publish(self, manifest: Manifest) -> None:
-        draft = self._folder / f"{self.order.prefix}manifest.tmp"
-        with FileIO(draft, "x") as file:
+        draft = self._folder / f"{self.order.prefix}{_DRAFT}"
+        with FileIO(draft, "w") as file:
             write_all(file.fileno(), encode(manifest))
             os.fsync(file.fileno())
         _sync(self._folder)
@@ -186,7 +203,7 @@ def _sweep(folder: Path, manifest: Manifest | None) -> None:
 
 
 def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
-    for name in os.listdir(folder):
+    for name in sorted(os.listdir(folder)):  # a draft goes after the files that it marks
         if chosen(name) and OUR_NAME.fullmatch(name):
             with suppress(OSError):  # the next save tries again
                 os.unlink(folder / name)

@@ -193,7 +193,7 @@ def is_mappable(table: Table, manifest: Manifest) -> bool:
     version = stores_of(table)["rows"].INDEX_VERSION
     pieces = (piece for name, piece in base.pieces() if name == "rows" and piece.rows)
     indexed = all((piece.index_settings or {}).get("version") == version for piece in pieces)
-    return indexed and len(base.parts) == 1 and not deltas
+    return indexed and len(base.parts) == 1 and not any(delta.size for delta in deltas)
 
 
 def map_into(table: Table, manifest: Manifest) -> None:

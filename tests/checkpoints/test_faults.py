@@ -250,6 +250,39 @@ def test_a_moved_or_deleted_folder_is_saved_to_rightly(tmp_path):
         assert everything(st.load(tmp_path / name)) == everything(table)
 
 
+def test_rows_that_lost_their_manifest_are_not_wiped_by_a_new_table(tmp_path):
+    table = chain(tmp_path)
+    (tmp_path / "manifest.json").unlink()
+    before = names(tmp_path)
+    with pytest.raises(st.CheckpointError, match=r"manifest\.json is missing"):
+        st.EmbeddingTable(4).save(tmp_path)
+    assert names(tmp_path) == before
+    table.save(tmp_path, incremental=True)
+    assert everything(st.load(tmp_path)) == everything(table)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_killed_first_save_is_in_nobodys_way(tmp_path):
+    if not (child := os.fork()):
+        pytest.MonkeyPatch().setattr(os, "replace", lambda *_: os._exit(0))
+        try:
+            trained().save(tmp_path)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert len(names(tmp_path)) > 3
+    trained().save(tmp_path)
+    assert names(tmp_path) == listed(tmp_path)
+
+
+def test_a_delta_of_no_rows_leaves_the_folder_mappable(tmp_path):
+    table = trained()
+    table.save(tmp_path)
+    table.save(tmp_path, incremental=True, metadata=5)
+    mapped = st.load(tmp_path, mmap=True)
+    assert (mapped.metadata, everything(mapped)) == (5, everything(table))
+
+
 def test_a_save_leaves_other_files_alone(tmp_path):
     others = ["keys.npy", "model.pt", "st-notes.npy", "manifest.tmp"]
     for name in others:
