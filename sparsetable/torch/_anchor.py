@@ -1,20 +1,25 @@
 """The parameter that stands for a table's rows, wherever torch deals in parameters.
 
 Autograd runs a module's backward only if some parameter needs it, and every tool that clears, clips
-or unscales gradients goes through `parameter.grad`. So each module has an anchor: one number that
+or unscales gradients goes through `parameter.grad`. So each table has an anchor: one number that
 nothing reads, whose `grad` is the gradient of the rows.
 """
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch._dynamo
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
@@ -29,6 +34,9 @@ from sparsetable.torch._pending import Pending
 
 _AUTOGRADS_GRAD: Any = Tensor.grad  # the attribute that Anchor.grad hides from Python
 _ToTerm = Callable[[Array], Gradient]
+_ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by the id of the table
+
+CLOCK = SimpleNamespace(steps=0)  # of all optimizers in this process
 
 
 class Anchor(nn.Parameter):
@@ -36,18 +44,25 @@ class Anchor(nn.Parameter):
     pending: Pending | None = None
     is_hidden = False  # while an optimizer that cannot use its gradient steps
     is_unstepped = True  # no SparseOptimizer has claimed it, or stepped since another optimizer
-    peers: Sequence[Anchor] = ()  # the anchors of all modules on this table, if there are several
+    patience = 4  # gradients, with others' steps between them, until it warns that none was used
+    on_backward: Callable[[], None] | None = None
     is_replicated = False  # it has been trained inside DistributedDataParallel
+    _clock = -1  # at its last gradient
+    _hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] | None = None
+    _unhooked: Pending | None = None  # this backward pass's terms, until the hooks have seen them
     _one: Tensor  # its gradient as autograd and DistributedDataParallel see it
 
     @classmethod
     def of(
         cls, table: EmbeddingTable, data: Tensor | None = None, requires_grad: bool = True
     ) -> Anchor:
+        """Modules on one table share its anchor, as tied layers share their weight."""
+        if (anchor := _ANCHORS.get(id(table))) is not None:
+            return anchor
         if data is None:
             store = table._store
             data = to_tensor(store.device.xp.zeros(1, store.layout.read_dtype)).clone()
-        anchor = cls(data, requires_grad)
+        anchor = _ANCHORS[id(table)] = cls(data, requires_grad)
         anchor.table, anchor._one = table, torch.ones_like(data)
         return anchor
 
@@ -78,12 +93,26 @@ class Anchor(nn.Parameter):
         if value is not None and present is not None and value.shape == present.shape:
             present.copy_(value.detach())
         elif value is None or not value.any():
-            self.pending = None
+            self.clear()
         else:
             raise RuntimeError(
                 "a table's gradient has a row for each key and comes from loss.backward(); "
                 "it cannot be assigned from torch.autograd.grad or from another model"
             )
+
+    def clear(self) -> None:
+        """Drop the gradient, unless this is the dense optimizer tidying up ahead of our step."""
+        if self.pending is not None and self.pending.is_due:
+            self.pending.is_stale = True
+        else:
+            self.pending = None
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        """`hook` gets the rows' summed gradient from each backward pass, and may return another."""
+        self._hooks = self._hooks or OrderedDict()
+        handle = RemovableHandle(self._hooks)
+        self._hooks[handle.id] = hook
+        return handle
 
     def convert(self, data: Tensor) -> None:
         """Take another dtype or device."""
@@ -102,6 +131,8 @@ class Anchor(nn.Parameter):
         seen = _AUTOGRADS_GRAD.__get__(self)
         version = None if seen is None else seen._version
         after_backward(partial(self._keep, grad.detach(), to_term, seen, version))
+        if self.on_backward is not None:
+            self.on_backward()
         return self._one
 
     @uncompiled
@@ -111,20 +142,38 @@ class Anchor(nn.Parameter):
         if _AUTOGRADS_GRAD.__get__(self) is seen and (seen is None or seen._version == version):
             return  # autograd added nothing: this is torch.autograd.grad, which keeps no gradient
         term = to_term(to_private_array(grad, self.table._store.device))
-        self.holder().accumulate(self.table._without_padding(term))
+        term = self.table._without_padding(term)
+        if not self._hooks:
+            return self._accumulate(term)
+        self._unhooked = self._unhooked or Pending(self.table._store.device)
+        self._unhooked.add(term)
+        after_backward(self.run_hooks)  # which is after the pass's other terms
 
-    def holder(self) -> Anchor:
-        """Modules on one table keep one gradient, so that its norm is that of their sum."""
-        for peer in self.peers:
-            if peer.requires_grad:
-                return peer
-        return self
+    @uncompiled
+    def run_hooks(self) -> None:
+        if self._unhooked is None:
+            return
+        term, self._unhooked = self._unhooked.merged(), None
+        rows = to_tensor(term.rows)
+        for hook in list((self._hooks or {}).values()):
+            if len(rows) and (result := hook(rows)) is not None:
+                rows.copy_(result.detach())
+        self._accumulate(term)
 
-    def accumulate(self, term: Gradient) -> None:
-        if self.pending is None:
+    def _accumulate(self, term: Gradient) -> None:
+        if self.pending is None or self.pending.is_stale:
             self.pending = Pending(self.table._store.device)
         self.pending.add(term)
         self.is_hidden = False
+        if self._clock != CLOCK.steps:
+            self._clock, self.patience = CLOCK.steps, self.patience - 1
+            if self.patience == 0:
+                warnings.warn(
+                    f"{self.table!r} keeps getting gradients, but what is stepped does not train "
+                    "the rows. Step a SparseOptimizer that was made after the module joined the "
+                    "model, or freeze the module with requires_grad_(False).",
+                    stacklevel=1,
+                )
 
 
 class RowGradient(Tensor):
@@ -151,14 +200,13 @@ class RowGradient(Tensor):
                     "each rank's gradient is for other keys, so all_reduce cannot average it; wrap "
                     "the model in DistributedDataParallel and give that to SparseOptimizer"
                 )
+            if func == _SET_DATA and isinstance(args[0], cls):
+                args[0].anchor.grad = args[1]
+                return None
+            if func in _ZEROS:
+                return _zero(*args)
             result = func(*args, **(kwargs or {}))
-            if func in _ALIASES:
-                return cls.of(result, args[0].anchor)
-            if func in _ZEROS:  # the keys go too, or Adam would move their rows
-                for tensor in args if func is Tensor.zero_ else args[0]:
-                    if isinstance(tensor, cls):
-                        tensor.anchor.pending = None
-            return result
+            return cls.of(result, args[0].anchor) if func in _ALIASES else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -171,7 +219,18 @@ class RowGradient(Tensor):
 torch._dynamo.config.nontraceable_tensor_subclasses |= {Anchor, RowGradient}
 
 _ALIASES = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _ZEROS = (Tensor.zero_, torch._foreach_zero_)
+
+
+def _zero(grads: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+    for grad in [grads] if isinstance(grads, Tensor) else grads:
+        if isinstance(grad, RowGradient):
+            grad.anchor.clear()  # the keys go too, or Adam would move their rows
+            if grad.anchor.pending is not None:
+                continue
+        grad.zero_()
+    return grads
 
 
 def _unscale_once(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:

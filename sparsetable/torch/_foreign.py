@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch._C._autograd import _profiler_enabled
+from torch.compiler import is_compiling
 from torch.optim.optimizer import (
     Optimizer,
     _global_optimizer_post_hooks,
@@ -13,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._anchor import CLOCK, Anchor
 
 
 def install_hooks() -> None:
@@ -49,7 +50,10 @@ def _skip(anchors: list[Anchor], optimizer: Optimizer) -> None:
     for anchor in anchors:
         if anchor.pending is None:
             continue
-        if anchor.is_unstepped:
+        if not anchor.is_unstepped:
+            anchor.pending.is_due = True
+        else:
+            anchor.patience = 0  # one warning will do
             warnings.warn(
                 f"{type(optimizer).__name__}.step() does not train the rows of a sparsetable "
                 "module. Step SparseOptimizer(model, dense=optimizer) in its place, or freeze the "
@@ -60,6 +64,8 @@ def _skip(anchors: list[Anchor], optimizer: Optimizer) -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    if not is_compiling():  # a number that changes would have each step compiled anew
+        CLOCK.steps += 1
     if not (anchors := _anchors(optimizer)):
         return None
     if not any(map(callable, (*args[1:], *kwargs.values()))):

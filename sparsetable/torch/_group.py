@@ -5,30 +5,33 @@ from typing import Any
 from sparsetable._store.base import Gradient
 from sparsetable._store.local import LocalStore
 from sparsetable.optim import SGD
-from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._pending import Pending
+from sparsetable.torch._state import keeping_optimizer
+from sparsetable.torch.modules import TableModule
+
+_PATIENCE = 128  # a table that has a SparseOptimizer may be meant to step less often than the rest
 
 
 class TableGroup:
     """`settings` is the dict that schedulers edit. It and `table.optimizer` follow each other."""
 
-    def __init__(self, name: str, anchors: list[Anchor]) -> None:
-        self.name, self.anchors, self.table = name, anchors, anchors[0].table
+    def __init__(self, name: str, modules: list[TableModule]) -> None:
+        self.name, self._modules, self.anchor = name, modules, modules[0].anchor
+        self.table = self.anchor.table
+        self._began_without_rate = self.table.optimizer is None
         self.is_local = isinstance(self.table._store, LocalStore)
         self._agreed = self._fields()
-        self.settings: dict[str, Any] = {"params": anchors, "lr": 0.0, **self._agreed}
+        self.settings: dict[str, Any] = {"params": [self.anchor], "lr": 0.0, **self._agreed}
         self.claim()
 
     def claim(self) -> None:
-        for anchor in self.anchors:
-            anchor.is_unstepped = False
-            anchor.peers = self.anchors if len(self.anchors) > 1 else ()
+        self.anchor.is_unstepped, self.anchor.patience = False, _PATIENCE
 
     @property
     def is_awaited(self) -> bool:
         """Whether other trainers' steps wait for this one's, even if it has no gradient."""
         has_trainers = getattr(self.table, "trainers", None) is not None
-        return has_trainers and any(anchor.requires_grad for anchor in self.anchors)
+        return has_trainers and self.anchor.requires_grad
 
     def _fields(self) -> dict[str, Any]:
         optimizer = self.table.optimizer
@@ -44,8 +47,15 @@ class TableGroup:
             for name, agreed in self._agreed.items()
             if name in fields and self.settings[name] != agreed
         }
+        if self._began_without_rate and edits.get("lr") == self.settings.get("initial_lr") == 0:
+            raise RuntimeError(
+                f"{self.name} had no optimizer when the scheduler was made, which took its rate "
+                "for 0; give it the optimizer first, even while it is frozen, or make a new "
+                "SparseOptimizer and scheduler"
+            )
         if "momentum" in edits and not (edits["momentum"] and fields["momentum"]):
-            self.table.optimizer = SGD(**fields | edits)  # its rows gain or lose their state
+            with keeping_optimizer(self.table):
+                self.table.optimizer = SGD(**fields | edits)  # its rows gain or lose their state
         else:
             for name, value in edits.items():
                 setattr(self.table.optimizer, name, value)
@@ -54,26 +64,29 @@ class TableGroup:
 
     def state_dict(self) -> dict[str, Any]:
         self.agree()
-        return {name: value for name, value in self.settings.items() if name != "params"}
+        settings = {name: value for name, value in self.settings.items() if name != "params"}
+        return {"kind": self._kind(), **settings}
 
-    def load_state_dict(self, settings: dict[str, Any]) -> None:
-        self.settings |= settings
+    def _kind(self) -> str | None:
+        return None if self.table.optimizer is None else type(self.table.optimizer).__name__
+
+    def check_state_dict(self, state: dict[str, Any]) -> None:
+        if state["kind"] != self._kind():
+            raise ValueError(
+                f"the optimizer of {self.name} is {self._kind()}, but the state is for "
+                f"{state['kind']}; give the module that kind, or load only the model's state"
+            )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.agree()  # or an earlier change to the table's optimizer would outlive the load
+        self.settings |= {name: value for name, value in state.items() if name != "kind"}
         self.agree()
 
     def pending(self) -> Pending | None:
-        """The gradient from all of the table's modules, which the first trainable one now holds."""
-        holder = self.holder()
-        for anchor in self.anchors:
-            if anchor.table is not self.table:
+        for module in self._modules:
+            if module._parameters["anchor"] is not self.anchor:
                 raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
-            if anchor is not holder and anchor.pending is not None:
-                terms, anchor.pending = anchor.pending.terms, None
-                for term in terms:
-                    holder.accumulate(term)
-        return holder.pending
-
-    def holder(self) -> Anchor:
-        return self.anchors[0].holder()
+        return self.anchor.pending
 
     def no_gradient(self) -> Gradient:
         xp, layout = self.table._store.device.xp, self.table._store.layout

@@ -12,11 +12,13 @@ class Pending:
         self.is_merged = False
         self.is_unscaled = False  # by a GradScaler
         self.is_averaged = False  # over the ranks
+        self.is_due = False  # the dense half of its step is taken, and the rows' half is to come
+        self.is_stale = False  # cleared while due: that step may have it, and no later one
         self.averaged_counts: Array | None = None  # of the first keys, if all ranks have those
         self._later = 0  # keys in all terms but the first
 
     def add(self, term: Gradient) -> None:
-        self.is_merged = self.is_unscaled = self.is_averaged = False
+        self.is_merged = self.is_unscaled = self.is_averaged = self.is_due = False
         self._later += len(term.keys) + 1 if self.terms else 0
         self.terms.append(term)
         # Memory stays in proportion to the distinct keys, and time to the terms.
@@ -33,6 +35,7 @@ class Pending:
     def for_step(self) -> Gradient:
         gradient = self.terms[0] if len(self.terms) == 1 else self.merged()
         gradient.largest = None  # its rows may have been changed since a refused step measured them
+        self.is_due = False  # if the step refuses it, any zero_grad drops it
         return gradient
 
     def _joined(self) -> Gradient:

@@ -66,13 +66,20 @@ class Replicas:
                 "of batches, as DistributedSampler does"
             )
         self._is_queued = False
+        self._watch_anchors(model.require_backward_grad_sync)
         if model.require_backward_grad_sync:  # not under no_sync
             for tensor in _find_tensors(output):  # type: ignore[no-untyped-call]
                 if tensor.grad_fn is not None:
                     tensor.register_hook(self._on_backward)
 
+    def _watch_anchors(self, is_on: bool) -> None:
+        """For an output in which torch finds no tensors. DDP then needs every anchor reached."""
+        for group in self.groups:
+            anchor = group.anchor
+            anchor.on_backward = self._on_backward if is_on and anchor.is_replicated else None
+
     @uncompiled
-    def _on_backward(self, _: Tensor) -> None:
+    def _on_backward(self, _: Tensor | None = None) -> None:
         if not self._is_queued:
             self._is_queued = True
             # Queued from the queue, it comes after the anchors have their terms and DDP is done.
@@ -81,12 +88,15 @@ class Replicas:
     @uncompiled
     def average(self) -> None:
         self._is_queued = False
+        self._watch_anchors(False)
+        for group in self.groups:
+            group.anchor.run_hooks()
         pendings = [group.pending() for group in self.groups]
         sizes = [-1 if pending is None else len(pending.merged().keys) for pending in pendings]
         all_sizes = torch.stack(self._gather(torch.tensor(sizes), [len(sizes)] * self.size))
         for group, pending, each in zip(self.groups, pendings, all_sizes.T.tolist(), strict=True):
             if max(each) >= 0:
-                group.holder().pending = self._averaged(group, pending, [max(n, 0) for n in each])
+                group.anchor.pending = self._averaged(group, pending, [max(n, 0) for n in each])
 
     def catch_up(self) -> None:
         """Average what came under no_sync, or by a way round the wrapper, on any rank."""

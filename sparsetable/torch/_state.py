@@ -7,21 +7,26 @@ waiting.keys, waiting.usage   the keys that wait for admission
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetable._bounds import Evicted
+from sparsetable._checkpoint.manifest import as_metadata
 from sparsetable._store.cpu.device import CPU
 from sparsetable.embedding import EmbeddingTable
+from sparsetable.optim import SGD
 from sparsetable.torch._bridge import to_tensor
 
 SETTINGS = "settings"
 _ABOUT = ("version", "metadata")
 _PARTS = ("rows", "waiting")
 # How a table is used, rather than what it holds. As with any layer, the constructor decides.
-_POLICIES = ("missing", "admit_after", "max_rows", "on_evict")
+_POLICIES = ("missing", "admit_after", "max_rows")
 
 
 def is_entry(name: str) -> bool:
@@ -30,7 +35,7 @@ def is_entry(name: str) -> bool:
 
 def to_entries(table: EmbeddingTable) -> dict[str, Tensor]:
     snapshot = table.__getstate__()
-    text = json.dumps({name: snapshot[name] for name in _ABOUT} | snapshot["settings"])
+    text = json.dumps({name: as_metadata(snapshot[name]) for name in _ABOUT} | snapshot["settings"])
     entries = {SETTINGS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()}
     for part, columns in snapshot["stores"].items():
         for name, column in columns.items():
@@ -65,8 +70,27 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
             f"its rows are {loaded.dim} of {loaded.dtype}, and the module's are {table.dim} of "
             f"{table.dtype}; give the module the same dim and dtype"
         )
-    if table.optimizer is not None:
-        loaded.optimizer = table.optimizer  # keeps the state, if it is of the stored kind
+    rule, stored = table.optimizer, loaded.optimizer
+    if isinstance(rule, SGD) and isinstance(stored, SGD) and not rule.momentum:
+        rule = replace(rule, momentum=stored.momentum)  # which a scheduler may have given it
+    if rule is not None:
+        loaded.optimizer = rule  # keeps the state, if it is of the stored kind
+    evictions = []
+    if table.on_evict is not None:
+        loaded.on_evict = lambda *evicted: evictions.append(Evicted(*evicted))
     for name in _POLICIES:
         setattr(loaded, name, getattr(table, name))
-    table._become(loaded)
+    with keeping_optimizer(table):
+        table._become(loaded)
+    for evicted in evictions:
+        table._report(evicted)
+
+
+@contextmanager
+def keeping_optimizer(table: EmbeddingTable) -> Iterator[None]:
+    """Whoever holds `table.optimizer` still controls the table, if the block leaves its kind."""
+    held = table.optimizer
+    yield
+    if held is not None and type(new := table.optimizer) is type(held):
+        vars(held).update(vars(new))
+        object.__setattr__(new, "__dict__", vars(held))  # a table takes only copies; make them one

@@ -57,9 +57,8 @@ class TableModule(nn.Module):
 
     @table.setter
     def table(self, table: EmbeddingTable) -> None:
-        anchor = self.anchor
-        anchor.table = instance_of("table", table, EmbeddingTable)
-        anchor.pending, anchor.peers = None, ()
+        data, requires_grad = self.anchor.data.clone(), self.anchor.requires_grad
+        self.anchor = Anchor.of(instance_of("table", table, EmbeddingTable), data, requires_grad)
 
     @property
     def embedding_dim(self) -> int | tuple[int, ...]:
@@ -79,8 +78,7 @@ class TableModule(nn.Module):
         if data.device != anchor.device:
             if anchor.pending is not None:
                 raise RuntimeError("step or zero_grad before moving a table to another device")
-            if str(data.device) != self.table.device:  # a module that shares it may have been first
-                self.table._become(self.table.to(data.device))
+            self.table._become(self.table.to(data.device))
         elif data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
             warnings.warn(
                 "share_memory() does not share a table's rows: each process would train its own "

@@ -11,11 +11,12 @@ from torch.optim import LBFGS, Optimizer
 
 from sparsetable._checks import instance_of
 from sparsetable._store.base import Gradient
-from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._anchor import CLOCK
 from sparsetable.torch._bridge import uncompiled
 from sparsetable.torch._foreign import install_hooks, is_observed
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._replicas import Replicas
+from sparsetable.torch.modules import TableModule
 
 install_hooks()
 
@@ -40,14 +41,21 @@ class SparseOptimizer(Optimizer):
         self.dense, self._groups = dense, _table_groups(model)
         self._replicas = _replicas(model, self._groups)
         # Cyclic schedulers look here for the name of the momentum, and set it in every group.
-        defaults = dict(dense.defaults if dense else self._groups[0].state_dict())
+        defaults = dict(dense.defaults if dense else self._groups[0].settings)
+        defaults.pop("params", None)
         for group in self._groups:
             for name in defaults.keys() & {"betas", "momentum"}:
                 group.settings.setdefault(name, defaults[name])
         self.__setstate__({"defaults": defaults})  # Optimizer.__init__ would own the groups
 
     @property
+    @uncompiled
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        for group in self._groups:
+            group.agree()  # schedulers come here before they read a rate, and after they set one
+        return self._param_groups()
+
+    def _param_groups(self) -> list[dict[str, Any]]:
         dense = self.dense.param_groups if self.dense else []
         return dense + [group.settings for group in self._groups]
 
@@ -64,8 +72,7 @@ class SparseOptimizer(Optimizer):
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
         for group in self._groups:
-            for anchor in group.anchors:
-                anchor.pending = None
+            group.anchor.pending = None
         if self.dense is not None:
             self.dense.zero_grad(set_to_none)
 
@@ -74,7 +81,9 @@ class SparseOptimizer(Optimizer):
         self, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
     ) -> Tensor:
         """Clip by one norm over the dense gradients and the rows', and return that norm."""
-        parameters = dict.fromkeys(p for group in self.param_groups for p in group["params"])
+        if self._replicas is not None:
+            self._replicas.catch_up()
+        parameters = dict.fromkeys(p for group in self._param_groups() for p in group["params"])
         return nn.utils.clip_grad_norm_(list(parameters), max_norm, norm_type, error_if_nonfinite)
 
     @uncompiled
@@ -93,6 +102,7 @@ class SparseOptimizer(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        CLOCK.steps += 1
         replicas = self._replicas
         if replicas is not None:
             replicas.catch_up()
@@ -108,7 +118,7 @@ class SparseOptimizer(Optimizer):
             replicas.wait()
         for group, gradient in steps:
             group.table._apply(gradient if replicas is None else replicas.share(group, gradient))
-            group.holder().pending = None
+            group.anchor.pending = None
         if replicas is not None:
             replicas.wait()
         if self.dense is not None:
@@ -118,7 +128,7 @@ class SparseOptimizer(Optimizer):
     def _gradients(self) -> list[tuple[TableGroup, Gradient]]:
         steps = []
         for group in self._groups:
-            if self._replicas is None and group.holder().is_replicated:
+            if self._replicas is None and group.anchor.is_replicated:
                 raise RuntimeError(
                     f"{group.name} runs under DistributedDataParallel, and its replicas would "
                     "drift apart; give SparseOptimizer the wrapped model, not the one inside it"
@@ -145,6 +155,8 @@ class SparseOptimizer(Optimizer):
                 f"groups, but this optimizer has {len(self._groups)} and "
                 f"{len(self.param_groups) - len(self._groups)}"
             )
+        for group, settings in zip(self._groups, tables, strict=True):
+            group.check_state_dict(settings)
         if self.dense is not None:
             self.dense.load_state_dict(dense)
         for group, settings in zip(self._groups, tables, strict=True):
@@ -165,19 +177,19 @@ _observed_step = Optimizer.profile_hook_step(SparseOptimizer._step)
 
 
 def _table_groups(model: nn.Module) -> list[TableGroup]:
-    found: dict[int, tuple[str, list[Anchor]]] = {}
-    for path, parameter in model.named_parameters():
-        if isinstance(parameter, Anchor):
-            name = f"the module {path.rpartition('.')[0] or type(model).__name__!r}"
-            if parameter.requires_grad and parameter.table.optimizer is None:
+    found: dict[int, tuple[str, list[TableModule]]] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, TableModule):
+            name = f"the module {path or type(model).__name__!r}"
+            if module.anchor.requires_grad and module.table.optimizer is None:
                 raise ValueError(
                     f"{name} has no optimizer; make it with one, such as optimizer="
                     "sparsetable.optim.Adagrad(lr=0.05), or freeze it with requires_grad_(False)"
                 )
-            found.setdefault(id(parameter.table), (name, []))[1].append(parameter)
+            found.setdefault(id(module.table), (name, []))[1].append(module)
     if not found:
         raise ValueError("the model has no sparsetable.torch.Embedding or EmbeddingBag")
-    return [TableGroup(name, anchors) for name, anchors in found.values()]
+    return [TableGroup(name, modules) for name, modules in found.values()]
 
 
 def _replicas(model: nn.Module, groups: list[TableGroup]) -> Replicas | None:

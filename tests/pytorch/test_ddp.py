@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from tests.pytorch.twins import KEYS, draw, fit, new_net, with_optimizer
 
 SPLITS = [5, 0, 8, 1]  # of each step's 8 samples, how many rank 0 gets
 HABITS = ["aside", "accumulate", "no_sync", "clip", "scaler", "unused", "bucket_view", "compiled"]
+HABITS += ["aside, clip rows", "boxed, clip", "boxed, scaler", "hook"]
 
 
 class Model(nn.Module):
@@ -27,13 +29,16 @@ class Model(nn.Module):
         self.bags = new_net(st.optim.Adagrad(0.1), EmbeddingBag, padding_key=0)
         self.bags.layer.table.set(KEYS[3:6] + seed, 0.5)
 
-    def forward(self, keys, skip_empty=False):
+    def forward(self, keys, skip_empty=False, box=dict):
         scores = self.single(keys[:, 0])
-        return {"scores": scores if skip_empty and not len(keys) else scores + self.bags(keys)}
+        return box(scores=scores if skip_empty and not len(keys) else scores + self.bags(keys))
 
 
 def train(habit, rank=None):
     model = run = Model(seed=rank or 0)
+    box = SimpleNamespace if "boxed" in habit else dict  # torch finds no tensors in the first
+    if habit == "hook":
+        model.single.layer.anchor.register_hook(torch.neg)
     if rank is not None:
         run = DistributedDataParallel(
             model,
@@ -42,7 +47,7 @@ def train(habit, rank=None):
         )
         run = torch.compile(run, backend="eager") if habit == "compiled" else run
     _, optimizer = with_optimizer(run)
-    scaler = torch.amp.GradScaler("cpu", enabled=habit == "scaler")
+    scaler = torch.amp.GradScaler("cpu", enabled="scaler" in habit)
     for step, split in enumerate(SPLITS):
         optimizer.zero_grad()
         for part in range(3 if habit in ("accumulate", "no_sync") else 1):
@@ -50,12 +55,15 @@ def train(habit, rank=None):
             keys = keys if rank is None else keys.tensor_split([split])[rank]
             is_quiet = habit == "no_sync" and rank is not None and part < 2
             with run.no_sync() if is_quiet else contextlib.nullcontext():
-                scores = run(keys, habit == "unused")["scores"]
+                output = run(keys, habit == "unused", box)
+                scores = output["scores"] if box is dict else output.scores
                 loss = (scores - 1).square().sum() / (8 if rank is None else 4)
-                scaler.scale(loss * (1e38 if habit == "scaler" and step == 2 else 1)).backward()
-        if habit == "aside" and rank != 0:  # not through the wrapper, and on one rank only
+                scaler.scale(loss * (1e38 if "scaler" in habit and step == 2 else 1)).backward()
+        if "aside" in habit and rank != 0:  # not through the wrapper, and on one rank only
             (model.single.layer(KEYS[:9]).square().sum() * (2 if rank else 1)).backward()
-        if habit == "clip":
+        if "clip rows" in habit:
+            optimizer.clip_grad_norm_(0.1)
+        elif "clip" in habit:
             nn.utils.clip_grad_norm_(run.parameters(), 0.1)
         scaler.step(optimizer)
         scaler.update()

@@ -102,6 +102,7 @@ def divide(model):
         parameter.grad /= 4
         parameter.grad = parameter.grad * 3
         parameter.grad.data.mul_(2)
+        parameter.grad.data = parameter.grad.data * 0.25
 
 
 @each_layer
@@ -447,6 +448,124 @@ def test_the_dense_optimizer_may_be_stepped_apart(order):
     apart = trained(lambda model, dense: Both(*[dense, SparseOptimizer(model)][::order]))
     together = trained(lambda model, dense: SparseOptimizer(model, dense=dense))
     torch.testing.assert_close(apart, together, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_each_optimizer_may_step_and_clear_in_turn(set_to_none, foreach, order):
+    def loop(model, optimizer, ids):
+        for step in range(6):
+            loss_of(model, ids(draw(step))).backward()
+            for each in getattr(optimizer, "optimizers", [optimizer]):
+                each.step()
+                each.zero_grad(set_to_none)
+
+    twins = Twins()
+    dense = torch.optim.SGD(twins.ours.parameters(), LR, foreach=foreach)
+    twins.our_optimizer = Both(*[dense, SparseOptimizer(twins.ours)][::order])
+    twins.run(loop)
+
+
+def test_a_refused_gradient_can_be_cleared_after_the_dense_step():
+    model, optimizer = with_optimizer(new_net())
+    (model.layer(KEYS).sum() * torch.nan).backward()
+    optimizer.dense.step()
+    with pytest.raises(FloatingPointError):
+        optimizer.step()
+    model.zero_grad()
+    assert model.layer.anchor.grad is None
+
+
+def test_a_cleared_gradient_never_joins_the_next_one():
+    model, optimizer = with_optimizer(new_net())
+    loss_of(model, KEYS[:5]).backward()
+    optimizer.dense.step()
+    model.zero_grad()
+    loss_of(model, KEYS[5:7]).backward()
+    optimizer.step()
+    assert len(model.layer.table) == 2
+
+
+@pytest.mark.parametrize("left_out", ["never had", "not stepped", "added later"])
+@pytest.mark.parametrize("clear", [False, True])
+def test_rows_that_no_step_reaches_warn_once(left_out, clear):
+    model = new_net()
+    stepped = torch.optim.SGD(model.head.parameters(), LR)
+    if left_out != "never had":
+        optimizer = SparseOptimizer(model)
+    if left_out == "added later":
+        stepped, model.layer = optimizer, new_net().layer
+    with pytest.warns(UserWarning, match="does not train the rows") as caught:
+        for _ in range(150 if left_out == "not stepped" else 9):
+            (model if clear else stepped).zero_grad()
+            loss_of(model, KEYS).backward()
+            stepped.step()
+    assert len(caught) == 1
+
+
+def test_the_rows_may_step_less_often_than_the_rest():
+    model = new_net()
+    dense, optimizer = torch.optim.SGD(model.head.parameters(), LR), SparseOptimizer(model)
+    for _ in range(8):
+        fit(model, dense, 20)
+        optimizer.step()
+    assert model.layer.table.step == 8
+
+
+@pytest.mark.parametrize("assigned", [False, True])
+def test_any_module_on_a_table_clips_and_clears_its_gradient(assigned):
+    first = Embedding(1, optimizer=st.optim.SGD(1), init=st.init.Constant(0))
+    second = Embedding(1) if assigned else Embedding(table=first.table)
+    if assigned:
+        second.table = first.table
+    optimizer = SparseOptimizer(nn.ModuleList([first, second]))
+    second(torch.tensor([1])).sum().backward()
+    second.zero_grad()
+    (100 * second(torch.tensor([2]))).sum().backward()
+    assert nn.utils.clip_grad_norm_(second.parameters(), 1) == 100
+    optimizer.step()
+    assert first.table[[1, 2]].ravel().tolist() == pytest.approx([0, -1])
+
+
+@each_layer
+def test_a_hook_on_the_parameter_edits_each_backward_pass(mode):
+    def loop(model, optimizer, ids):
+        (parameter,), norms = model.layer.parameters(), []
+        parameter.register_hook(lambda grad: norms.append(grad.norm()))
+        clamp = parameter.register_hook(lambda grad: grad.clamp(-0.01, 0.01))
+        for step in range(3):
+            (loss_of(model, ids(draw(step))) + loss_of(model, ids(draw(9)))).backward()
+            if step == 1:
+                clamp.remove()
+        optimizer.step()
+        return norms
+
+    Twins(mode=mode).run(loop)
+
+
+@pytest.mark.parametrize("scheduler_steps", [0, 1])
+def test_a_scheduler_goes_on_from_a_rate_set_on_the_table(scheduler_steps):
+    model, optimizer = with_optimizer(new_net())
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+    fit(model, optimizer, 1)
+    for _ in range(scheduler_steps):
+        scheduler.step()
+    model.layer.table.optimizer.lr = 8
+    scheduler.step()
+    assert fit(model, optimizer, 1).layer.table.optimizer.lr == 4
+
+
+def test_a_scheduler_that_never_saw_a_tables_rate_may_not_zero_it():
+    layer = Embedding.from_pretrained([1], torch.ones(1, 2))
+    optimizer = SparseOptimizer(layer)
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    optimizer.step()
+    scheduler.step()
+    layer.requires_grad_().table.optimizer = st.optim.SGD(0.5)
+    with pytest.raises(RuntimeError, match="had no optimizer when the scheduler was made"):
+        scheduler.step()
+    assert layer.table.optimizer.lr == 0.5
 
 
 def test_a_step_uses_its_gradient_up():

@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -55,6 +56,68 @@ def test_training_resumes_to_the_same_bits(optimizer, order):
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
 def test_a_bounded_table_of_any_dtype_resumes(dtype):
     assert_resumes(dtype=dtype, admit_after=2, max_rows=8, evict="lfu", padding_key=0)
+
+
+@pytest.mark.parametrize("model_first", [False, True])
+def test_momentum_that_a_scheduler_gave_resumes(model_first):
+    def start(model):
+        _, optimizer = with_optimizer(model)
+        return model, optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=9)
+
+    def run(model, optimizer, scheduler):
+        for _ in range(3):
+            fit(model, optimizer, 1)
+            scheduler.step()
+        return model
+
+    first, fresh = start(new_net()), new_net()
+    run(*first)
+    saved = through_a_file([part.state_dict() for part in first])
+    if model_first:
+        fresh.load_state_dict(saved[0])
+    second = start(fresh)
+    for part, state in list(zip(second, saved, strict=True))[model_first:]:
+        part.load_state_dict(state)
+    assert_same_bits(run(*second), run(*first))
+
+
+def test_an_optimizer_refuses_the_rates_of_another_kind():
+    _, source = with_optimizer(new_net(st.optim.Adam(0.001)))
+    source.param_groups[0]["lr"] = 7
+    _, target = with_optimizer(new_net(st.optim.Adagrad(0.05)))
+    before = target.state_dict()
+    with pytest.raises(ValueError, match="is Adagrad, but the state is for Adam"):
+        target.load_state_dict(through_a_file(source.state_dict()))
+    assert target.state_dict() == before
+
+
+def test_a_held_optimizer_controls_its_table_after_loads_which_restore_its_rate():
+    model, optimizer = with_optimizer(new_net(st.optim.SGD(0.5)))
+    table, saved = model.layer.table, optimizer.state_dict()
+    held = table.optimizer
+    for _ in range(2):
+        model.load_state_dict(model.state_dict())
+    held.lr = 9
+    assert table.optimizer.lr == 9
+    optimizer.load_state_dict(saved)
+    assert held.lr == table.optimizer.lr == 0.5
+
+
+def test_rows_that_a_load_has_no_room_for_are_reported():
+    source, gone = Embedding.from_pretrained(range(9), torch.arange(9.0)[:, None]), {}
+    target = Embedding(
+        1, max_rows=4, on_evict=lambda keys, rows: gone.update(zip(keys, rows[:, 0], strict=True))
+    )
+    target.load_state_dict(source.state_dict())
+    assert len(target.table) == 4
+    assert gone == {key: key for key in range(9) if key not in target.table}
+
+
+def test_a_state_dict_takes_the_metadata_that_a_checkpoint_takes():
+    source, target = Embedding(1), Embedding(1)
+    source.table.metadata = {"offset": np.int64(3)}
+    target.load_state_dict(source.state_dict())
+    assert target.table.metadata == {"offset": 3}
 
 
 def test_an_empty_table_brings_its_seed():
@@ -189,12 +252,14 @@ def test_an_optimizer_refuses_the_state_of_another_model():
 )
 def test_a_copy_trains_alike_and_apart(clone):
     model = new_net(st.optim.Adam(0.1))
-    model.tied = EmbeddingBag(table=model.layer.table).requires_grad_(False)
+    model.tied = EmbeddingBag(table=model.layer.table)
+    model.frozen = Embedding(2).requires_grad_(False)
     model, optimizer = with_optimizer(model, torch.optim.Adam)
     loss_of(fit(model, optimizer, 2), KEYS).backward()
     other, other_optimizer = clone((model, optimizer))
     assert other.tied.table is other.layer.table
-    assert not other.tied.anchor.requires_grad
+    assert other.tied.anchor is other.layer.anchor
+    assert not other.frozen.anchor.requires_grad
     assert fit(other, other_optimizer, 2).layer.table.step == 4
     assert model.layer.table.step == 2
     assert_same_bits(fit(model, optimizer, 2), other)
