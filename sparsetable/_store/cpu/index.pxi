@@ -18,7 +18,7 @@ cdef extern from "Python.h" nogil:
 cdef enum:
     ENTRIES = 5
     CHUNK = 2048  # keys that one probe takes
-    AHEAD = 96  # keys between a prefetch and its use
+    AHEAD = 160  # keys between a prefetch and its use
     # At the highest load, and with a seed that keys cannot know, the chance of spilling past
     # either bound is below 1e-50.
     SPARE = 64  # buckets after the last home
