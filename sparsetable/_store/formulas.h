@@ -111,18 +111,16 @@ ST_FN u16 to_float16(float x) {
   return half | (bits_of(x) >> 16 & 0x8000);
 }
 
-// Rounding noise needs only to be uniform, so one round of mixing serves.
-ST_FN u32 noise(u64 stream, u32 j) { return mix32((u32)stream + j * 0x9e3779b9U); }
+// Rounding noise needs only to be uniform, and independent in pairs: its top bits are.
+ST_FN u32 noise(u64 stream, u32 j) { return (u32)stream + j * (u32)(stream >> 32); }
 
 // Stochastic rounding gives one of the two nearest half-precision numbers, x on average.
 ST_FN u16 dither_bfloat16(float x, u32 noise) { return (bits_of(x) + (noise >> 16)) >> 16; }
 
 // The result is a float32 that float16 holds exactly, and is never infinite.
 ST_FN float dither_float16(float x, u32 noise) {
-  u32 power = bits_of(x) & 0x7f800000;
-  u32 ulp = (power < 0x38800000 ? 0x38800000 : power) - (10 << 23);
-  float ulps = fabs(x) * float_of(0x7f000000 - ulp) + (float)(int)(noise >> 19) * 0x1p-13f;
-  float size = (float)(int)ulps * float_of(ulp);
+  float lift = fabs(x) < 0x1p-14f ? 0x1p-14f : 0;  // gives a subnormal the spacing that it needs
+  float size = float_of((bits_of(fabs(x) + lift) + (noise >> 19)) & ~0x1fffU) - lift;
   return float_of(bits_of(size < 65504 ? size : 65504) | (bits_of(x) & 0x80000000));
 }
 
