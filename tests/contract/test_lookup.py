@@ -60,7 +60,7 @@ def test_pooling_matches_torch(new_embedding, dtype, width, mode):
     offsets = np.cumsum([0, 0, 5000, *rng.integers(0, 9, 1000), 0])
     keys = rng.integers(0, 500, offsets[-1])
     dense = torch.tensor(table[np.arange(500)])
-    weights = torch.rand(len(keys), dtype=dense.dtype) if mode == "sum" else None
+    weights = torch.tensor(rng.random(len(keys)), dtype=dense.dtype) if mode == "sum" else None
     expected = torch.nn.functional.embedding_bag(
         torch.tensor(keys),
         dense,

@@ -24,7 +24,7 @@ def test_lookup_and_its_gradient_match_torch(w, padding):
     ids = np.array([[5, 2, 0], [2, 5, 5]])
     weight = torch.tensor(W, requires_grad=True)
     expected = weight[ids] * torch.tensor(ids != 2 if padding else ids >= 0)[..., None]
-    grad = torch.rand(2, 3, 2)
+    grad = torch.arange(12.0).reshape(2, 3, 2)
     expected.backward(grad)
     ids = np.where(ids == 2, padding or 2, ids)[..., None]
     assert_array_equal(ops.lookup_table(w, ids, padding_idx=padding), expected.detach())
