@@ -89,7 +89,7 @@ class Bounds:
             del headroom
             self.admitted += len(store) - rows
             evicted = self.enforce(keys, report)
-            self._age(len(keys) if counts is None else int(counts.sum()), store.step > step)
+            self._age(keys, counts, store.step > step)
         except MemoryError as error:
             if store.version == version:
                 raise
@@ -113,11 +113,12 @@ class Bounds:
     def _waiting_limit(self) -> int:
         return WAITING_PER_ROW * (self.max_rows or 0)
 
-    def _age(self, writes: int, stepped: bool) -> None:
+    def _age(self, keys: Array, counts: Array | None, stepped: bool) -> None:
         if stepped:
             self.clock = 0
         if self.max_rows is None:
             return
+        writes = len(keys) if counts is None else int(counts.sum())
         if not stepped:
             self.clock += min(_TICK, _TICK * TICKS * writes // self.max_rows)
         if self.clock >= MAX_TICK * _TICK:
