@@ -56,11 +56,6 @@ def as_tensor(array: Any, name: str) -> tuple[Device, Array]:
     return device, array.astype(as_dtype(array.dtype), copy=False)
 
 
-def matrix(array: Array) -> Array:
-    """`array` with its rows flat."""
-    return array.reshape(len(array), math.prod(array.shape[1:]))
-
-
 def check_indices(
     indices: Array, height: int, name: str, owner: str, error: type[Exception] = IndexError
 ) -> None:

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import as_tensor, cast, check_indices, matrix
+from sparsetable._arrays import as_tensor, cast, check_indices
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._store import get_device
-from sparsetable._store.base import Array, Device, Gradient, Layout, widened
+from sparsetable._store.base import Array, Device, Gradient, Layout, matrix, widened
 from sparsetable._store.local import LocalStore
 from sparsetable.keys import as_keys
 from sparsetable.table import SparseTable, _plain

@@ -43,6 +43,11 @@ def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
 
 
+def matrix(array: Array) -> Array:
+    """`array` with its rows flat."""
+    return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
 def absent_error(keys: Sequence[int]) -> KeyError:
     distinct = list(dict.fromkeys(keys))
     names = ", ".join(map(str, distinct[:10]))

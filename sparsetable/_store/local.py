@@ -19,6 +19,7 @@ from sparsetable._store.base import (
     Column,
     Layout,
     Store,
+    matrix,
 )
 from sparsetable._store.changes import Changes
 
@@ -92,7 +93,7 @@ class LocalStore(Store):
         """
 
     def _matrix(self, name: str) -> Array:
-        return self.column(name).reshape(len(self), math.prod(self.columns[name].shape))
+        return matrix(self.column(name))
 
     def gather(self, keys: Array, names: Sequence[str]) -> Chunk:
         slots, chunk = self.find(keys), {}
@@ -109,12 +110,10 @@ class LocalStore(Store):
 
     def restore(self, chunk: Chunk) -> None:
         keys, start = chunk["keys"], len(self)
-        width = self.layout.width
-        self.write(keys, chunk["values"].reshape(len(keys), width) if width else None)
+        self.write(keys, matrix(chunk["values"]) if self.layout.width else None)
         slots = None if len(self) - start == len(keys) else self.find(keys)
         for name in chunk.keys() - {"keys", "values"}:
-            target = self._matrix(name)
-            rows = chunk[name].reshape(len(keys), target.shape[1])
+            target, rows = self._matrix(name), matrix(chunk[name])
             if slots is None:
                 target[start:] = rows
             else:

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import check_indices, matrix
-from sparsetable._store.base import Array, Gradient
+from sparsetable._arrays import check_indices
+from sparsetable._store.base import Array, Gradient, matrix
 from sparsetable.distributed import _kernels
 
 MAX_SHARDS = 2**16

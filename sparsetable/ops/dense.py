@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import as_dtype, as_out, as_tensor, cast, check_indices, matrix
+from sparsetable._arrays import as_dtype, as_out, as_tensor, cast, check_indices
 from sparsetable._checks import whole_number
 from sparsetable._store import get_device
-from sparsetable._store.base import Array, Device
+from sparsetable._store.base import Array, Device, matrix
 from sparsetable.keys import as_keys
 
 

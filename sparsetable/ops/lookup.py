@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from sparsetable._arrays import as_factor, as_tensor, check_indices, matrix
-from sparsetable._store.base import Array, absent_error
+from sparsetable._arrays import as_factor, as_tensor, check_indices
+from sparsetable._store.base import Array, absent_error, matrix
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_key, as_keys
 from sparsetable.lod import LoDTensor

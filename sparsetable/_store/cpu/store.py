@@ -6,7 +6,17 @@ from typing import Self
 
 import numpy as np
 
-from sparsetable._store.base import STEP_SHIFT, Array, Chunk, Column, Device, Gradient, Layout, Rule
+from sparsetable._store.base import (
+    STEP_SHIFT,
+    Array,
+    Chunk,
+    Column,
+    Device,
+    Gradient,
+    Layout,
+    Rule,
+    matrix,
+)
 from sparsetable._store.changes import Changes
 from sparsetable._store.cpu import recycle
 from sparsetable._store.cpu.runtime import kernels
@@ -91,8 +101,7 @@ class CpuStore(kernels.Core, LocalStore):
 
     def _raise_state_bound(self, chunk: Chunk) -> None:
         for name in chunk.keys() & self._states.keys():
-            rows = chunk[name].reshape(len(chunk[name]), math.prod(self.columns[name].shape))
-            self._state_bound = max(self._state_bound, kernels.largest(rows))
+            self._state_bound = max(self._state_bound, kernels.largest(matrix(chunk[name])))
 
     def _first_usage(self) -> np.uint64:
         """That of a row which was written once, now."""
