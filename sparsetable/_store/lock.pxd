@@ -1,11 +1,12 @@
 cimport cython
+from libcpp.vector cimport vector
 
 
 @cython.final
 cdef class Lock:
     cdef Py_ssize_t readers, turns, exclusions
     cdef unsigned long owner
-    cdef dict holders
+    cdef vector[unsigned long] holders  # the thread of each `reading` block that is open
     cdef list blocked, queue, draining
     cdef object __weakref__
 

@@ -9,6 +9,11 @@ from threading import Lock as Ticket
 
 cimport cython
 from cpython.pythread cimport PyThread_get_thread_ident as this_thread
+from libcpp.algorithm cimport count, find
+
+from sparsetable._store.signals cimport defer, resume
+
+from sparsetable._store.signals import uninterrupted
 
 
 cdef enum Mode:
@@ -46,11 +51,13 @@ cdef class Lock:
     """Three ways to hold a table, each a reentrant context manager.
 
     `reading` runs beside other readers. `frozen` keeps writers out and lets readers go on, however
-    many writers wait. `writing` keeps everyone out.
+    many writers wait. `writing` keeps everyone out, signal handlers too: they run when it ends, so
+    a change of many statements is never cut short. A signal does interrupt the wait for any of the
+    three, and a wait inside `writing` that is under `signals.interruptible`.
     """
 
     def __cinit__(self):
-        self.holders, self.blocked, self.queue, self.draining = {}, [], [], []
+        self.blocked, self.queue, self.draining = [], [], []
         locks.add(self)
 
     @property
@@ -66,9 +73,8 @@ cdef class Lock:
         return hold(self, WRITING)
 
     cdef int acquire_read(self) except -1:
-        if self.exclusions and self.owner != <unsigned long>this_thread():
-            if <unsigned long>this_thread() not in self.holders:
-                return wait_to_read(self)
+        if self.exclusions and self.owner != <unsigned long>this_thread() and not own_reads(self):
+            return wait_to_read(self)
         self.readers += 1
 
     cdef int release_read(self) except -1:
@@ -106,6 +112,10 @@ cdef class Lock:
             self.blocked.pop().release()
 
 
+cdef inline Py_ssize_t own_reads(Lock lock) noexcept:
+    return count(lock.holders.begin(), lock.holders.end(), <unsigned long>this_thread())
+
+
 cdef int wait_to_read(Lock lock) except -1:
     ticket, give_back = new_ticket(), lambda: lock.release_read()
     if lock.exclusions:
@@ -140,12 +150,15 @@ cdef class Hold:
 
     def __enter__(self):
         cdef Lock lock = self.lock
-        cdef unsigned long me = this_thread()
         if self.mode == READING:
             lock.acquire_read()
-            lock.holders[me] = lock.holders.get(me, 0) + 1
+            try:
+                lock.holders.push_back(this_thread())
+            except MemoryError:
+                lock.release_read()
+                raise
             return
-        if lock.holders and me in lock.holders:
+        if own_reads(lock):
             raise RuntimeError("this thread is in the middle of reading the table")
         lock.acquire_turn()
         if self.mode == WRITING:
@@ -154,31 +167,34 @@ cdef class Hold:
             except BaseException:
                 lock.release_turn()
                 raise
+            defer()
 
     def __exit__(self, kind, error, traceback):
+        # This allocates nothing, so that it works when memory has run out.
         cdef Lock lock = self.lock
         cdef unsigned long me = this_thread()
         if self.mode == READING:
-            depth = lock.holders.pop(me) - 1
-            if depth:
-                lock.holders[me] = depth
+            own = find(lock.holders.begin(), lock.holders.end(), me)
+            if own == lock.holders.end():
+                raise RuntimeError("this thread is not reading the table")
+            lock.holders.erase(own)
             lock.release_read()
-            return
-        if self.mode == WRITING:
+        elif self.mode == FROZEN:
+            lock.release_turn()
+        else:
             lock.admit_readers()
-        lock.release_turn()
+            lock.release_turn()
+            resume()
 
 
 def before_fork():
     """Wait out the writes in progress and hold new ones back, so the child gets whole tables."""
     held = held_for_fork[<unsigned long>this_thread()] = set()
-    while True:
-        rest = {reference() for reference in locks.data.copy()} - held - {None}
-        if not rest:
-            return
-        for lock in rest:
-            lock.reading.__enter__()
-            held.add(lock)
+    with uninterrupted():  # Python would fork in spite of the error
+        while rest := {reference() for reference in locks.data.copy()} - held - {None}:
+            for lock in rest:
+                lock.reading.__enter__()
+                held.add(lock)
 
 
 def after_fork():
@@ -191,8 +207,8 @@ def after_fork_in_child():
     cdef Lock lock
     cdef unsigned long me = this_thread()
     for lock in locks:
-        lock.readers = lock.holders.get(me, 0)
-        lock.holders = {me: lock.readers} if lock.readers else {}
+        lock.readers = own_reads(lock)
+        lock.holders.assign(<size_t>lock.readers, me)
         lock.blocked, lock.queue, lock.draining = [], [], []
         if lock.owner != me:
             lock.turns = lock.exclusions = 0

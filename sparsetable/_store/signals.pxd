@@ -1,0 +1,2 @@
+cdef void defer() noexcept
+cdef int resume() except -1
