@@ -181,6 +181,54 @@ def test_an_erased_key_leaves_no_trace_in_the_stored_index():
     assert np.count_nonzero(hashes) == 1
 
 
+def live_index(table):
+    """Its seed, and its number of homes."""
+    buckets, numbers = table._store._index(0)
+    return numbers["seed"], memoryview(buckets).nbytes // 64 - 64
+
+
+def keys_with_hashes(table, hashes):
+    """What someone who has read the table's last save can work out."""
+    for _ in range(2):
+        hashes = (hashes ^ hashes >> 32) * np.uint64(0xCFEE444D8B59A89B)
+    return (hashes ^ hashes >> 32 ^ np.uint64(live_index(table)[0])).view(np.int64)
+
+
+def crowd(table, shape, count):
+    steps = np.arange(count, dtype=np.uint64)
+    if shape == "one run":  # no entry is far from its home, so inserting them is quick
+        bucket = np.uint64(2**64 // live_index(table)[1])
+        return keys_with_hashes(table, steps // 5 * bucket + bucket // 2 + steps)
+    return keys_with_hashes(table, steps if shape == "first bucket" else ~steps)
+
+
+THEN = {
+    "erase": lambda table, keys: table.erase(keys[::2]),
+    "grow": lambda table, keys: [table.insert(part) for part in np.arange(400_000).reshape(8, -1)],
+    "grow at once": lambda table, keys: table.insert(np.arange(400_000)),
+    "reserve": lambda table, keys: [table.reserve(rows) for rows in (400_000, 10**6)],
+    "leap": lambda table, keys: (table.reserve(400_000), table.insert(np.arange(10**6))),
+    "shrink": lambda table, keys: table.shrink(),
+}
+
+
+@pytest.mark.parametrize("then", THEN)
+@pytest.mark.parametrize("shape", ["first bucket", "last bucket", "one run"])
+def test_keys_chosen_against_the_stored_seed_do_no_harm(shape, then):
+    table, twin = (
+        st.EmbeddingTable(1, optimizer=st.optim.SGD(1), seed=0, capacity=90_000) for _ in range(2)
+    )
+    keys, seed = crowd(table, shape, 40_000), live_index(table)[0]
+    for each in table, twin:
+        each.update(keys, np.ones((len(keys), 1), np.float32))
+        THEN[then](each, keys)
+    assert live_index(table)[0] != seed  # so the keys did crowd it
+    assert np.array_equal(table.keys(), twin.keys())
+    assert np.array_equal(table.index(table.keys()), np.arange(len(twin)))
+    assert np.array_equal(table.index(keys), twin.index(keys))
+    assert np.array_equal(table.values(), twin.values())
+
+
 def test_it_needs_no_framework():
     run_python("""
         import sys

@@ -91,7 +91,7 @@ cdef inline Py_ssize_t place_round(
     return 0 if stretch.repeats else waiting
 
 
-cdef bint build_index(const Index* index, const int64_t* keys, Py_ssize_t n) except -1:
+cdef bint build_index(Index* index, const int64_t* keys, Py_ssize_t n) except -1:
     """Fill an empty index: keys[i] gets slot i. False, and no use, if a key repeats."""
     cdef Build job
     cdef Stretch* stretch
@@ -112,4 +112,5 @@ cdef bint build_index(const Index* index, const int64_t* keys, Py_ssize_t n) exc
             if matches(locate(index, hash), hash):
                 return False
             place(index, hash, stretch.spills[i])
+    unjam(index, keys, n)
     return True

@@ -264,6 +264,7 @@ cdef class Core:
         cdef Index* index = &self.table.index
         if is_crowded(index.size, rows):
             keep_moving(index, index.size)
+            unjam(index, keys_of(&self.table), self.table.size)
             buckets = self.buckets.resized((size_for(rows) + SPARE) * sizeof(Bucket))
             self.adopt_index(buckets, index.size, UINT64_MAX)
 
@@ -298,6 +299,7 @@ cdef class Core:
         buckets = index_of(&self.table, rows, &index)
         if buckets is not None:
             self.adopt_index(buckets, 0, 0)
+            self.table.index.seed = index.seed
         return buckets is not None
 
     def _expose(self, Py_ssize_t rows):
@@ -384,6 +386,8 @@ cdef Buffer new_index(Py_ssize_t rows):
 cdef Buffer index_of(const Table* table, Py_ssize_t rows, Index* index):
     """New buckets for the table's keys, which `index` describes; None if a key repeats."""
     cdef Buffer buckets = new_index(rows)
-    index.buckets, index.seed, index.cursor = <Bucket*>buckets.data, table.index.seed, 0
-    index.size = index.old_size = size_for(rows)
+    index[0] = Index(
+        buckets=<Bucket*>buckets.data, size=size_for(rows), old_size=size_for(rows), cursor=0,
+        seed=secrets.randbits(64), jammed=False,  # keys may have been chosen against the old seed
+    )
     return buckets if build_index(index, keys_of(table), table.size) else None

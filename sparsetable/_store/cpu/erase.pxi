@@ -27,6 +27,8 @@ cdef void remove_task(void* context, Py_ssize_t task, int thread) noexcept nogil
         prefetch(coming + 2)
         if g >= 0 and part.slots[g] >= 0:
             remove(&index, part.hashes[g])
+    if index.jammed:
+        job.table.index.jammed = True
 
 
 cdef void erase_keys(Erase* job) noexcept nogil:
@@ -62,6 +64,7 @@ cdef void erase_keys(Erase* job) noexcept nogil:
         moves += not went
     run(move_task, job, pieces(moves, CHUNK), threads_for(work_for(job.table, moves)))
     job.table.size = size
+    unjam(&job.table.index, keys_of(job.table), size)
 
 
 cdef void move_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
@@ -79,7 +82,7 @@ cdef void move_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
         bucket = home(&table.index, hashes[min(i + AHEAD // 2, n - 1)])
         prefetch_to_write(bucket)
         prefetch(bucket + 1)
-        if i >= 0:
+        if i >= 0 and not table.index.jammed:
             bucket = locate(&table.index, hashes[i])
             bucket.slots[lowest_bit(matches(bucket, hashes[i]))] = holes[i]
     for c in range(COLUMNS):

@@ -22,7 +22,7 @@ cdef enum:
     PART_BYTES = 256 << 10  # a part's summed rows should stay in the second-level cache
 
 
-cdef uint64_t PROCESS_SEED = secrets.randbits(64)
+cdef uint64_t PROCESS_SEED = secrets.randbits(64) | 1
 
 
 cdef struct Part:
@@ -136,7 +136,8 @@ cdef void group_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Groups* job = <Groups*>context
     cdef Part part = job.part[p]
     cdef uint32_t* cells = <uint32_t*>share_of(job.cells, thread)
-    cdef uint64_t hash, at, mask = cells_for(part.size) - 1
+    cdef uint64_t hash, at, secret = PROCESS_SEED, mask = cells_for(part.size) - 1
+    cdef int shift = 64 - count_bits(mask)
     cdef uint32_t g, groups = 0
     cdef Py_ssize_t i
     collect(job, p, part)
@@ -145,7 +146,7 @@ cdef void group_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     # branch between them would often be mispredicted.
     for i in range(part.size):
         hash = part.hashes[i]
-        at = hash & mask
+        at = hash * secret >> shift  # keys may have been chosen for their hashes
         g = min(cells[at], <uint32_t>i)
         while part.hashes[g] != hash:
             at = (at + 1) & mask

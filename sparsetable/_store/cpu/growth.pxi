@@ -54,14 +54,13 @@ cdef inline void lower_cursor(Index* index, int64_t bucket) noexcept nogil:
         index.cursor, index.old_size = 0, index.size
 
 
-cdef void move_buckets(Index index, int64_t start, int64_t stop) noexcept nogil:
+cdef void move_buckets(Index* shared, int64_t start, int64_t stop) noexcept nogil:
     """Empty some buckets, then put their entries where they now belong."""
+    cdef Index index = shared[0]
     cdef uint64_t hashes[(STRIDE + 2 * LONGEST_RUN) * ENTRIES]
     cdef uint32_t slots[(STRIDE + 2 * LONGEST_RUN) * ENTRIES]
     cdef Bucket* bucket
     cdef Py_ssize_t i, n = 0
-    if stop - start > STRIDE + 2 * LONGEST_RUN:
-        overflowed()
     for i in range(start, stop):
         bucket = index.buckets + i
         prefetch(bucket + STRIDE)
@@ -70,14 +69,14 @@ cdef void move_buckets(Index index, int64_t start, int64_t stop) noexcept nogil:
         n += bucket.count
         memset(bucket, 0, sizeof(Bucket))
     for i in range(n):
-        bucket = home(&index, hashes[i])
-        prefetch(bucket + 32)
-        if not place_before(bucket, last_bucket(&index), hashes[i], slots[i]):
-            overflowed()
+        prefetch(home(&index, hashes[i]) + 32)
+        place(&index, hashes[i], slots[i])
+    if index.jammed:
+        shared.jammed = True
 
 
 cdef struct Move:
-    Index index
+    Index* index
     int64_t edges[MAX_STRETCHES + 1]
     int parity
 
@@ -94,23 +93,25 @@ cdef void stretch_task(void* context, Py_ssize_t task, int thread) noexcept nogi
 cdef void keep_moving(Index* index, Py_ssize_t buckets) noexcept nogil:
     """Move the entries of about this many more buckets."""
     cdef Move job
-    cdef int64_t i, start, stop, gap, stretches
-    while buckets > 0 and index.old_size != index.size:
-        stop = unmoved(index)
+    cdef int64_t i, next, start, stop, gap, stretches, goal
+    while buckets > 0 and index.old_size != index.size and not index.jammed:
+        next, stop = multiply_high(index.cursor, index.old_size), unmoved(index)
         # How many buckets have all their new homes above `stop`, less what run_start may add.
         gap = stop - <int64_t>(<uint64_t>stop * index.old_size // index.size) - LONGEST_RUN - 2
         stretches = min(min(buckets, gap) // STRETCH, <int64_t>MAX_STRETCHES)
+        goal = next - STRIDE if stretches < 2 else stop - stretches * STRETCH
+        start = run_start(index, goal)
+        if max(stop - next, goal - start) > LONGEST_RUN:
+            index.jammed = True
+            return
+        lower_cursor(index, start)
         if stretches < 2:
-            start = run_start(index, multiply_high(index.cursor, index.old_size) - STRIDE)
-            lower_cursor(index, start)
-            move_buckets(index[0], start, stop)
+            move_buckets(index, start, stop)
         else:
             # Neighbouring stretches may land in the same buckets: the even ones go first.
-            start = run_start(index, stop - stretches * STRETCH)
+            job.index = index
             for i in range(stretches + 1):
                 job.edges[i] = start + (stop - start) * i // stretches
-            lower_cursor(index, start)
-            job.index = index[0]
             for i in range(2):
                 job.parity = i
                 run(stretch_task, &job, (stretches + 1 - i) // 2, threads_for(stretches << 17))

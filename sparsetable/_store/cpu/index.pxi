@@ -4,15 +4,20 @@
 # bijection, so equal hashes mean equal keys and no key is reserved. A hash's home is
 # hash * size / 2**64, which keeps hashes in order. While the index grows, hashes above `cursor`
 # have their homes in the new size, and the others still in the old.
+#
+# A save stores the seed, and whoever has read it can choose keys that crowd together. So a write
+# gives up any walk of over LONGEST_RUN buckets, and marks the index as jammed. A jammed index has
+# lost entries but is safe to touch, and the write ends by making it anew with another seed.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memset
 
 from sparsetable._store.cpu.intrinsics cimport lowest_bit, match_five, multiply_high, prefetch
 from sparsetable._store.formulas cimport mix, unmix
 
 
-cdef extern from "Python.h" nogil:
-    void Py_FatalError(const char* message)
+cdef extern from "<sys/random.h>" nogil:
+    int getentropy(void* to, size_t size)
 
 
 cdef enum:
@@ -34,10 +39,7 @@ cdef struct Bucket:
 cdef struct Index:
     Bucket* buckets
     uint64_t seed, size, old_size, cursor
-
-
-cdef void overflowed() noexcept nogil:
-    Py_FatalError("sparsetable: the index overflowed")
+    bint jammed
 
 
 cdef inline uint64_t hash_of(uint64_t seed, int64_t key) noexcept nogil:
@@ -55,6 +57,11 @@ cdef inline Bucket* home(const Index* index, uint64_t hash) noexcept nogil:
 
 cdef inline Bucket* last_bucket(const Index* index) noexcept nogil:
     return index.buckets + index.size + SPARE - 1
+
+
+cdef inline const Bucket* reach(const Bucket* start, const Bucket* end) noexcept nogil:
+    """Where a walk from `start` gives up."""
+    return start + min(end - start, <Py_ssize_t>LONGEST_RUN)
 
 
 cdef inline unsigned matches(const Bucket* bucket, uint64_t hash) noexcept nogil:
@@ -119,7 +126,8 @@ cdef inline void find_keys(
 cdef inline Bucket* locate(const Index* index, uint64_t hash) noexcept nogil:
     """The bucket that holds `hash`, or the one at which the search for it ends."""
     cdef Bucket* bucket = home(index, hash)
-    while not matches(bucket, hash) and bucket.count == ENTRIES and bucket < last_bucket(index):
+    cdef const Bucket* end = reach(bucket, last_bucket(index))
+    while not matches(bucket, hash) and bucket.count == ENTRIES and bucket < end:
         bucket += 1
     return bucket
 
@@ -127,8 +135,9 @@ cdef inline Bucket* locate(const Index* index, uint64_t hash) noexcept nogil:
 cdef inline bint place_before(
     Bucket* bucket, const Bucket* end, uint64_t hash, uint32_t slot
 ) noexcept nogil:
-    """Add an entry at `bucket` or after it. False if there is no room before `end`."""
+    """Add an entry at `bucket` or after it. False if there is no room near, before `end`."""
     cdef uint32_t count
+    end = reach(bucket, end)
     while bucket < end:
         count = bucket.count
         if count < ENTRIES:
@@ -138,9 +147,22 @@ cdef inline bint place_before(
     return False
 
 
-cdef inline void place(const Index* index, uint64_t hash, uint32_t slot) noexcept nogil:
-    if not place_before(home(index, hash), last_bucket(index), hash, slot):
-        overflowed()
+cdef inline void place(Index* index, uint64_t hash, uint32_t slot) noexcept nogil:
+    if not index.jammed and not place_before(home(index, hash), last_bucket(index), hash, slot):
+        index.jammed = True
+
+
+cdef void unjam(Index* index, const int64_t* keys, Py_ssize_t n) noexcept nogil:
+    """Give keys[i] slot i, if the index is jammed. This needs no memory, so it cannot fail."""
+    cdef Py_ssize_t i
+    while index.jammed:
+        index.seed = mix(index.seed + 1)  # so that it changes even if the system gives no entropy
+        getentropy(&index.seed, sizeof(index.seed))
+        index.old_size, index.cursor, index.jammed = index.size, 0, False
+        memset(index.buckets, 0, (index.size + SPARE) * sizeof(Bucket))
+        for i in range(n):
+            prefetch(home(index, hash_of(index.seed, keys[min(i + AHEAD, n - 1)])))
+            place(index, hash_of(index.seed, keys[i]), i)
 
 
 cdef inline void take_out(Bucket* bucket, int entry) noexcept nogil:
@@ -150,15 +172,21 @@ cdef inline void take_out(Bucket* bucket, int entry) noexcept nogil:
     bucket.hashes[bucket.count] = 0  # the index is saved, and an erased key must not be in it
 
 
-cdef inline void remove(const Index* index, uint64_t hash) noexcept nogil:
+cdef inline void remove(Index* index, uint64_t hash) noexcept nogil:
     """Drop an entry that is there. Spilled entries move back, so no mark is left."""
     cdef Bucket* hole = locate(index, hash)
     cdef Bucket* later = hole
+    cdef const Bucket* end = reach(home(index, hash), last_bucket(index))
     cdef unsigned found = matches(hole, hash)
     cdef bint spills = hole.count == ENTRIES
     cdef int entry
+    if index.jammed:
+        return
     take_out(hole, lowest_bit(found))
     while spills:
+        if later == end:
+            index.jammed = True
+            return
         later += 1
         spills, found = later.count == ENTRIES, 0
         for entry in range(ENTRIES):

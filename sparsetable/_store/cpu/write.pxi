@@ -32,6 +32,9 @@ cdef void add_new_keys(Write* job) noexcept nogil:
                 part.slots[g] = job.table.size + new_rank(groups, part.first[g])
                 place(&job.table.index, part.hashes[g], part.slots[g])
     job.table.size += groups.absent
+    # Making room may have changed the seed, and with it the batch's hashes.
+    job.table.index.jammed |= job.table.index.seed != groups.seed
+    unjam(&job.table.index, keys_of(job.table), job.table.size)
 
 
 cdef void new_rows_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
