@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from sparsetable._checks import one_of, whole_number
-from sparsetable._store import device_of
+from sparsetable._store import CPU, device_of, place_of
 from sparsetable._store.base import MAX_WIDTH, Array, Device
 from sparsetable._store.overflow import largest_finite
 
@@ -56,6 +56,15 @@ def as_tensor(array: Any, name: str) -> tuple[Device, Array]:
     return device, array.astype(as_dtype(array.dtype), copy=False)
 
 
+def is_aligned(array: Array) -> bool:
+    return getattr(array.flags, "aligned", True)  # CuPy's always are
+
+
+def is_plain(array: Array) -> bool:
+    """Whether a kernel can take `array` as it is."""
+    return array.flags.c_contiguous and is_aligned(array)
+
+
 def check_indices(
     indices: Array, height: int, name: str, owner: str, error: type[Exception] = IndexError
 ) -> None:
@@ -69,6 +78,8 @@ def cast(
     device: Device, values: Any, dtype: np.dtype[Any], name: str, casting: str = "same_kind"
 ) -> Array:
     """`values` as `dtype`, by NumPy's same_kind rule, except that integers go by value."""
+    if device is not CPU and place_of(values) == "cpu":
+        return device.asarray(cast(CPU, values, dtype, name, casting))
     array = device.asarray(values)
     if array.dtype == dtype and casting == "same_kind":
         return array
@@ -83,9 +94,7 @@ def cast(
         exact = np.array(values, object)
         if all(isinstance(value, int | np.integer) for value in exact.flat):
             _check_range(exact, dtype, name)
-            return device.asarray(
-                (exact if dtype.kind in "iub" else exact.astype(float)).astype(dtype)
-            )
+            return (exact if dtype.kind in "iub" else exact.astype(float)).astype(dtype)
     if array.dtype.kind in "iu":
         _check_range(array, dtype, name)
     elif not np.can_cast(_standard(array.dtype), _standard(dtype), "same_kind"):
@@ -131,6 +140,8 @@ def as_factor(
     device: Device, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], name: str
 ) -> Array:
     """A gradient or weights. These must have exactly their shape: broadcasting would hide a bug."""
+    if device is not CPU and place_of(values) == "cpu":
+        return device.asarray(as_factor(CPU, values, dtype, shape, name))
     array = device.asarray(values)
     if array.dtype != dtype:
         with np.errstate(over="ignore"):  # the step refuses what became infinite
@@ -144,13 +155,14 @@ def as_out(
     device: Device, out: Any, dtype: np.dtype[Any], shape: tuple[int, ...], name: str = "out"
 ) -> Array:
     """The caller's output, as an array over the same memory."""
-    if not hasattr(out, "__dlpack__") or str(getattr(out, "device", "cpu")) != device.name:
-        raise TypeError(f"{name} must be an array on {device.name}, got {type(out).__name__}")
+    if not hasattr(out, "__dlpack__") or place_of(out) != device.name:
+        got = f"{type(out).__name__} on {place_of(out)}"
+        raise TypeError(f"{name} must be an array on {device.name}, got {got}")
     array = device.asarray(out)
     if array.dtype != dtype:
         raise TypeError(f"{name} must be {dtype}, got {array.dtype}")
     if array.shape != shape:
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
-    if not array.flags.writeable:
+    if not getattr(array.flags, "writeable", True):
         raise ValueError(f"{name} is read-only; pass an array that can be written")
     return array

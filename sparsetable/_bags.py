@@ -30,7 +30,7 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
         shape: tuple[int, ...] = (len(offsets) - 1,)
     elif keys.ndim:
         shape = keys.shape[:-1]
-        offsets = np.arange(math.prod(shape) + 1) * keys.shape[-1]
+        offsets = device.xp.arange(math.prod(shape) + 1) * keys.shape[-1]
     else:
         raise ValueError("one key is no bag; pass a list of keys, or use lookup")
     if weights is not None:
@@ -42,9 +42,9 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
 
 
 def as_offsets(given: Any, name: str, end: int, counted: str) -> Array:
-    """A checked copy, which no other thread can change. `counted` says what `end` is."""
+    """A checked copy on the host, where no other thread has it. `counted` says what `end` is."""
     try:
-        offsets = as_keys(given, name).copy()
+        offsets = as_keys(given, name=name).copy()
     except (TypeError, OverflowError):
         raise ValueError(f"{name} must be integers, got {reprlib.repr(given)}") from None
     if offsets.ndim != 1 or not offsets.size:
@@ -90,4 +90,4 @@ def bag_totals(store: Store, bags: Bags, numbers: Array) -> Array:
         weights = xp.where(bags.keys == padding_key, 0, 1 if weights is None else weights)
     if weights is None:
         return xp.diff(bags.offsets)
-    return xp.bincount(numbers, weights, len(bags.offsets) - 1)
+    return store.device.bincount(numbers, weights, len(bags.offsets) - 1)

@@ -106,7 +106,8 @@ class Bounds:
             row = self.store.layout.width * self.store.layout.read_dtype.itemsize * report
             for store, limit in (self.store, self.max_rows), (self.waiting, self._waiting_limit):
                 if (excess := len(store) + keys - limit) > 0:
-                    nbytes += (excess + limit // SLACK + keys) * (_WORKING_BYTES + row) + 2 * limit
+                    nbytes += (excess + limit // SLACK + keys) * (_WORKING_BYTES + row)
+                    nbytes += store.RANKING_BYTES * limit
         return self.store.device.xp.empty(nbytes, np.uint8) if nbytes else None
 
     @property

@@ -15,7 +15,7 @@ from sparsetable._bounds import Bounds, Evicted
 from sparsetable._checkpoint.tables import History
 from sparsetable._checks import one_of, whole_number
 from sparsetable._settings import Settings, check_kind, describe, rebuild
-from sparsetable._store import get_device
+from sparsetable._store import get_device, on_its_device
 from sparsetable._store.base import (
     MAX_COUNT,
     MAX_ROWS,
@@ -53,7 +53,7 @@ class EmbeddingTable(SparseTable):
         missing: what an absent key reads as: "init", "zeros" or "error".
         padding_key: reads as zeros, is left out of pooling, and never gets a row.
         dtype: float32 or float64; or float16 or bfloat16, which are read and trained in float32.
-        device: where the rows live.
+        device: where the rows live: "cpu", "cuda" or "cuda:N".
         capacity: rows to make room for at once.
         admit_after: updates give a key a row once it has occurred this often.
         max_rows: the most rows that the table holds after any call.
@@ -164,7 +164,9 @@ class EmbeddingTable(SparseTable):
         with self._store.lock.writing:
             self._store.require_writable()
             self._bounds.max_rows = rows
-            evicted = self._bounds.enforce(as_keys([]), self._on_evict is not None)
+            evicted = self._bounds.enforce(
+                as_keys([], self._store.device), self._on_evict is not None
+            )
         self._report(evicted)
 
     @property
@@ -190,8 +192,8 @@ class EmbeddingTable(SparseTable):
     def lookup(self, keys: Any, *, missing: str | None = None, out: Any = None) -> Array:
         """The keys' rows. `missing` overrides the table's setting for this call."""
         if missing is None and out is None:
-            return self._store.read(as_keys(keys), self._missing)
-        return self._read(as_keys(keys), self._missing_or(missing), out)
+            return self._store.read(as_keys(keys, self._store.device), self._missing)
+        return self._read(as_keys(keys, self._store.device), self._missing_or(missing), out)
 
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
         """`lookup`; or if there is a `default`, that for absent keys."""
@@ -199,6 +201,7 @@ class EmbeddingTable(SparseTable):
             return self.lookup(keys, out=out)
         return super().get(keys, default, out=out)
 
+    @on_its_device
     def pool(
         self,
         keys: Any,
@@ -213,7 +216,7 @@ class EmbeddingTable(SparseTable):
         Bag i is keys[offsets[i]:offsets[i + 1]]. Without `offsets`, the last axis of `keys` is the
         bag. `weights` has one number for each key; "mean" then divides by their sum.
         """
-        bags = as_bags(self._store, as_keys(keys), offsets, mode, weights)
+        bags = as_bags(self._store, as_keys(keys, self._store.device), offsets, mode, weights)
         rows = self._store.pool(
             bags.keys, bags.offsets, mode, bags.weights, self._missing_or(missing)
         )
@@ -221,15 +224,16 @@ class EmbeddingTable(SparseTable):
 
     def state(self, keys: Any) -> dict[str, Array]:
         """The optimizer's state for these keys, by name. An absent key has its starting state."""
-        store, keys = self._store, as_keys(keys)
+        store, keys = self._store, as_keys(keys, self._store.device)
         with store.lock.reading:
             names = list(self._optimizer._states(store.layout)) if self._optimizer else []
             chunk = store.gather(keys.reshape(-1), names)
         return {name: rows.reshape(keys.shape + rows.shape[1:]) for name, rows in chunk.items()}
 
+    @on_its_device
     def usage(self, keys: Any) -> tuple[Any, Any]:
         """(last_step, count): when and how often each row was written; (-1, 0) without a row."""
-        store, keys = self._store, as_keys(keys)
+        store, keys = self._store, as_keys(keys, self._store.device)
         with store.lock.reading:
             usage = store.gather(keys.reshape(-1), ["usage"])["usage"].reshape(keys.shape)
         count = (usage & MAX_COUNT).astype(np.int64)
@@ -252,6 +256,7 @@ class EmbeddingTable(SparseTable):
 
     # ---- Training
 
+    @on_its_device
     def update(self, keys: Any, grad: Any = None) -> None:
         """Take one optimizer step, given the gradient of `lookup(keys)`, or a SelectedRows.
 
@@ -262,9 +267,10 @@ class EmbeddingTable(SparseTable):
             raise TypeError("update takes keys and their gradient, or one SelectedRows")
         if grad is None:
             keys, grad = keys.rows, keys.value
-        keys = as_keys(keys)
+        keys = as_keys(keys, self._store.device)
         self._apply(Gradient(keys.reshape(-1), self._gradient_rows(grad, keys.shape)))
 
+    @on_its_device
     def update_pooled(
         self, keys: Any, grad: Any, offsets: Any = None, *, mode: str = "sum", weights: Any = None
     ) -> None:
@@ -272,7 +278,7 @@ class EmbeddingTable(SparseTable):
 
         With "max", each element's gradient goes to the first key that has the maximum now.
         """
-        bags = as_bags(self._store, as_keys(keys), offsets, mode, weights)
+        bags = as_bags(self._store, as_keys(keys, self._store.device), offsets, mode, weights)
         self._apply(self._pooled_gradient(bags, grad))
 
     def _gradient_rows(self, grad: Any, shape: tuple[int, ...]) -> Array:
@@ -312,15 +318,16 @@ class EmbeddingTable(SparseTable):
 
     # ---- Other writes
 
+    @on_its_device
     def insert(self, keys: Any) -> Any:
         """Make rows for the absent keys now, at their first values. Returns `index(keys)`."""
-        keys = as_keys(keys)
+        keys = as_keys(keys, self._store.device)
         self._write(keys.reshape(-1), None)
         return self.index(keys)
 
     def touch(self, keys: Any) -> None:
         """Count a use of the keys that have rows, as a write would."""
-        self._touch(as_keys(keys).reshape(-1))
+        self._touch(as_keys(keys, self._store.device).reshape(-1))
 
     def expire(self, older_than: int) -> int:
         """Erase the rows last written more than `older_than` steps ago; return how many."""

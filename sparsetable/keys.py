@@ -10,17 +10,20 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from sparsetable._keys import are_keys, from_objects, hash_integers, hash_objects
-from sparsetable._store.cpu.device import CPU
+from sparsetable._store import CPU, place_of
+from sparsetable._store.base import Array, Device
 
 __all__ = ["hash_keys"]
 
 _LISTS = (list, tuple, range)
 
 
-def as_keys(keys: Any, name: str = "keys") -> NDArray[np.int64]:
-    """A contiguous int64 array of the same shape: `keys` itself if it is one."""
+def as_keys(keys: Any, device: Device = CPU, name: str = "keys") -> Array:
+    """A contiguous int64 array of the same shape on `device`: `keys` itself if it is one."""
+    if device is not CPU:
+        return _as_gpu_keys(keys, device, name)
     if are_keys(keys):
-        return keys  # type: ignore[no-any-return]
+        return keys
     if type(keys) is int and -(2**63) <= keys < 2**63:
         return np.array(keys, np.int64)
     if isinstance(keys, _LISTS):
@@ -28,9 +31,9 @@ def as_keys(keys: Any, name: str = "keys") -> NDArray[np.int64]:
         if from_objects(keys if type(keys) is list else list(keys), flat) < 0:
             return flat
         if all(np.ndim(part) for part in keys):
-            return _stack([as_keys(part, name) for part in keys], name)
+            return _stack([as_keys(part, CPU, name) for part in keys], name)
     if columns := _columns(keys):
-        return np.stack([as_keys(column, name) for column in columns], axis=1)
+        return np.stack([as_keys(column, CPU, name) for column in columns], axis=1)
     array = _exact_array(keys)
     if array.dtype.kind in "iu" or not array.size:
         return _as_int64(array)
@@ -42,8 +45,16 @@ def as_keys(keys: Any, name: str = "keys") -> NDArray[np.int64]:
     return flat.reshape(array.shape)
 
 
+def _as_gpu_keys(keys: Any, device: Device, name: str) -> Array:
+    if place_of(keys).startswith("cuda") and (keys := device.asarray(keys)).dtype.kind in "iu":
+        with device.active():
+            keys = keys.view(np.int64) if keys.dtype == np.uint64 else keys
+            return keys.astype(np.int64, order="C", copy=False)
+    return device.asarray(as_keys(keys, CPU, name))
+
+
 def as_key(key: Any, name: str = "a key") -> int:
-    array = as_keys(key, name)
+    array = as_keys(key, CPU, name)
     if array.ndim:
         raise TypeError(f"{name} must be one integer, got shape {array.shape}; has_key takes many")
     return int(array)

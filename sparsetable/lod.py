@@ -16,7 +16,7 @@ class LoDTensor:
     """
 
     def __init__(self, data: Any, lod: Iterable[Any]) -> None:
-        _, self._data = as_tensor(data, "data")
+        self._device, self._data = as_tensor(data, "data")
         self._levels: list[Array] = []
         count, counted = len(self._data), "len(data)"
         for depth, level in reversed(list(enumerate(lod))):
@@ -26,6 +26,10 @@ class LoDTensor:
     @property
     def data(self) -> Array:
         return self._data
+
+    @property
+    def device(self) -> str:
+        return self._device.name
 
     @property
     def lod(self) -> list[list[int]]:

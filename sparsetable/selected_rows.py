@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import as_tensor, cast, check_indices
+from sparsetable._arrays import as_tensor, cast, check_indices, is_plain
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._store import get_device
+from sparsetable._store import get_device, on_its_device
 from sparsetable._store.base import Array, Device, Gradient, Layout, matrix, widened
 from sparsetable._store.local import LocalStore
 from sparsetable.keys import as_keys
@@ -19,7 +20,8 @@ from sparsetable.table import SparseTable, _plain
 
 
 def _read_only(array: Array) -> Array:
-    array.flags.writeable = False
+    if isinstance(array, np.ndarray):  # CuPy has no such flag
+        array.flags.writeable = False
     return array
 
 
@@ -44,16 +46,17 @@ class SelectedRows:
 
     def __init__(self, rows: Any, value: Any, height: int | None = None) -> None:
         self._device, value = as_tensor(value, "value")
-        rows = as_keys(rows, "rows")
+        rows = as_keys(rows, self._device, "rows")
         if rows.ndim != 1 or value.shape[:1] != rows.shape:
             raise ValueError(
                 f"rows must be flat, and value must have an entry for each; got rows of shape "
                 f"{rows.shape} and value of shape {value.shape}"
             )
         self._height = None if height is None else whole_number("height", height)
-        self._check_rows(rows)
-        # The rows and their values; None once the table holds exactly those.
-        self._arrays: tuple[Array, Array] | None = _read_only(rows.copy()), value
+        with self._device.active():
+            self._check_rows(rows)
+            # The rows and their values; None once the table holds exactly those.
+            self._arrays: tuple[Array, Array] | None = _read_only(rows.copy()), value
         self._table: SparseTable | None = None
         self._firsts: Array | None = None  # with repeats: each slot's first position in `rows`
 
@@ -121,15 +124,18 @@ class SelectedRows:
         value = flat.astype(dtype, copy=False).reshape(len(rows), *self.value.shape[1:])
         return SelectedRows(rows, value, self.height)
 
+    @on_its_device
     def merge(self) -> SelectedRows:
         """The same matrix with sorted, distinct rows."""
         sums = self._sums(sort=True)
         return self._like(sums.keys, sums.rows)
 
+    @on_its_device
     def norm(self) -> float:
         """The Euclidean norm of the merged rows."""
         return euclidean_norm(self._device, self._sums(dtype=np.dtype(np.float64)).rows)
 
+    @on_its_device
     def to_dense(self) -> Array:
         """The whole matrix."""
         dense = self._device.xp.zeros((self._needed_height(), *self.value.shape[1:]), self.dtype)
@@ -138,6 +144,7 @@ class SelectedRows:
         self._device.copy_rows(rows, sums.keys, matrix(dense), gather=False)
         return dense
 
+    @on_its_device
     def to_scipy(self) -> Any:
         """The matrix as a scipy.sparse.coo_array, its rows flat. Half precision becomes float32."""
         from scipy.sparse import coo_array
@@ -154,11 +161,15 @@ class SelectedRows:
 
     def to(self, device: Any) -> SelectedRows:
         """A copy on `device`."""
-        return SelectedRows(self.rows, get_device(device).asarray(self.value).copy(), self.height)
+        target = get_device(device)
+        value = target.asarray(self.value)
+        with target.active():
+            return SelectedRows(self.rows, value.copy(), self.height)
 
     def __add__(self, other: SelectedRows) -> SelectedRows:
         return joined([self, other]) if isinstance(other, SelectedRows) else NotImplemented
 
+    @on_its_device
     def __mul__(self, factor: complex) -> SelectedRows:
         if getattr(factor, "ndim", None) == 0:
             factor = factor.item()  # type: ignore[attr-defined]
@@ -180,13 +191,15 @@ class SelectedRows:
         assert self._table is not None
         return self._table
 
+    @on_its_device
     def _new_table(self, rows: Array, value: Array) -> tuple[SparseTable, Any, Array | None]:
         """A table of these rows, and what `_arrays` and `_firsts` are from then on."""
         table = SparseTable(value.shape[1:], dtype=value.dtype, device=self.device)
         index = self._device.new_store(Layout((0,), value.dtype))
-        is_first = index.write(rows, None)
-        if len(index) == len(rows) and value.flags.c_contiguous and value.flags.aligned:
-            _local(table).borrow({"keys": rows, "values": value}, index.export_index())
+        with index.lock.writing:
+            is_first = index.write(rows, None)
+        if len(index) == len(rows) and is_plain(value):
+            _local(table).share(rows, value, index)
             return table, (rows, value), None
         if len(index) == len(rows):
             table.set(rows, value)
@@ -203,9 +216,10 @@ class SelectedRows:
     def __contains__(self, key: Any) -> bool:
         return key in self._as_table()
 
+    @on_its_device
     def index(self, keys: Any) -> Any:
         """Each key's first position in `rows`, or -1."""
-        slots = self._as_table()._store.find(as_keys(keys))
+        slots = self._as_table()._store.find(as_keys(keys, self._device))
         if self._firsts is not None:
             slots = self._device.xp.where(slots < 0, -1, self._firsts[slots])
         return _plain(slots)
@@ -218,12 +232,13 @@ class SelectedRows:
         """As SparseTable.get_into."""
         return self._as_table().get_into(keys, out)
 
+    @on_its_device
     def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
         """As SparseTable.set. Repeated rows are merged first, each at its first position."""
-        keys, table = as_keys(keys), self._as_table()
+        keys, table = as_keys(keys, self._device), self._as_table()
         self._check_rows(keys)
         values = cast(self._device, values, table.dtype, "values", casting)
-        if self._device.xp.may_share_memory(values, self.value):
+        if self._device.may_overlap(values, self.value):
             values = values.copy()
         with table._store.lock.frozen:
             if _local(table).is_borrowed:
@@ -240,10 +255,16 @@ def euclidean_norm(device: Device, array: Array) -> float:
     xp, flat = device.xp, array.reshape(-1)
     if flat.dtype.kind == "c":
         flat = flat.view(flat.real.dtype)
-    if flat.dtype != np.float64:
-        return math.sqrt(xp.einsum("i,i", flat, flat, dtype=np.float64))
-    scale = float(xp.abs(flat).max(initial=0))  # or the squares may overflow
-    return scale * float(xp.linalg.norm(flat / scale)) if 0 < scale < math.inf else scale
+    if flat.dtype == np.float64 and flat.size:
+        scale = float(xp.abs(flat).max())  # or the squares may overflow
+        return scale * _root_of_squares(xp, flat / scale) if 0 < scale < math.inf else scale
+    return _root_of_squares(xp, flat)
+
+
+def _root_of_squares(xp: ModuleType, flat: Array) -> float:
+    if xp is np:  # in which einsum needs no temporary; CuPy's would need cuBLAS
+        return math.sqrt(np.einsum("i,i", flat, flat, dtype=np.float64))
+    return math.sqrt(xp.square(flat, dtype=np.float64).sum())
 
 
 def joined(parts: Sequence[SelectedRows]) -> SelectedRows:
@@ -262,4 +283,6 @@ def joined(parts: Sequence[SelectedRows]) -> SelectedRows:
     if len(parts) == 1:
         return first
     join = first._device.xp.concatenate
-    return SelectedRows(join([x.rows for x in parts]), join([x.value for x in parts]), first.height)
+    with first._device.active():
+        rows, value = join([x.rows for x in parts]), join([x.value for x in parts])
+    return SelectedRows(rows, value, first.height)

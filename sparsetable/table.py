@@ -8,21 +8,30 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast
+from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast, is_plain
 from sparsetable._checkpoint import tables
 from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checkpoint.parts import stores_of
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._settings import Settings
-from sparsetable._store import get_device
-from sparsetable._store.base import MAX_ROWS, Array, Chunk, Layout, Store, absent_error, widened
+from sparsetable._store import CPU, get_device, on_its_device
+from sparsetable._store.base import (
+    MAX_ROWS,
+    Array,
+    Chunk,
+    Device,
+    Layout,
+    Store,
+    absent_error,
+    widened,
+)
 from sparsetable.keys import as_key, as_keys
 
 if TYPE_CHECKING:
     from sparsetable.selected_rows import SelectedRows
 
 SNAPSHOT_VERSION = 1
-_COPY_BYTES = 8 << 20
+_COPY_BYTES, _WHOLE_BYTES = 8 << 20, 256 << 20  # at a time
 
 
 def _plain(result: Array) -> Any:
@@ -30,15 +39,19 @@ def _plain(result: Array) -> Any:
     return result if result.ndim else result.item()
 
 
-def _whole(store: Store, *names: str) -> Chunk:
-    """Copies of whole columns."""
-    xp, at = store.device.xp, 0
+def _rows_in(nbytes: int, store: Store) -> int:
+    return 1 + nbytes // (64 + store.layout.width * store.layout.dtype.itemsize)
+
+
+def _whole(store: Store, *names: str, device: Device | None = None) -> Chunk:
+    """Copies of whole columns, on the store's device or on `device`."""
+    device, at = device or store.device, 0
     with store.lock.reading:
-        columns = {name: store.columns[name] for name in names}
-        whole = {name: xp.empty((len(store), *c.shape), c.dtype) for name, c in columns.items()}
-        for chunk in store.export(names, MAX_ROWS):
+        empty, columns = device.xp.empty, {name: store.columns[name] for name in names}
+        whole = {name: empty((len(store), *c.shape), c.dtype) for name, c in columns.items()}
+        for chunk in store.export(names, _rows_in(_WHOLE_BYTES, store)):
             for name in names:
-                whole[name][at : at + len(chunk[name])] = chunk[name]
+                whole[name][at : at + len(chunk[name])] = device.asarray(chunk[name])
             at += len(chunk[names[0]])
     return whole
 
@@ -52,7 +65,7 @@ class SparseTable:
     Args:
         dim: the width of a row, or its shape.
         dtype: bool, an integer, float16, bfloat16, float32, float64 or a complex type.
-        device: where the rows live.
+        device: where the rows live: "cpu", "cuda" or "cuda:N".
         capacity: rows to make room for at once.
 
     Attributes:
@@ -118,18 +131,19 @@ class SparseTable:
 
     def has_key(self, keys: Any) -> Any:
         """Whether each key has a row."""
-        return _plain(self._store.has(as_keys(keys)))
+        return _plain(self._store.has(as_keys(keys, self._store.device)))
 
     def index(self, keys: Any) -> Any:
         """Each key's position in `keys()`, or -1. Positions hold until a row is removed."""
-        return _plain(self._store.find(as_keys(keys)))
+        return _plain(self._store.find(as_keys(keys, self._store.device)))
 
     def __getitem__(self, keys: Any) -> Array:
-        return self._store.read(as_keys(keys), self._missing)
+        return self._store.read(as_keys(keys, self._store.device), self._missing)
 
+    @on_its_device
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
         """The keys' rows, with `default` (broadcast; None is zeros) for absent keys."""
-        store, keys = self._store, as_keys(keys)
+        store, keys = self._store, as_keys(keys, self._store.device)
         if default is None:
             return self._read(keys, "zeros", out)
         default = cast(store.device, default, store.layout.read_dtype, "default")
@@ -140,15 +154,17 @@ class SparseTable:
         as_out(store.device, out, rows.dtype, rows.shape)[...] = rows
         return out
 
+    @on_its_device
     def get_into(self, keys: Any, out: Any) -> Array:
         """Fill `out` where keys have rows, leave the rest alone, and return the absent keys."""
-        keys = as_keys(keys).copy()  # they may lie inside `out`
+        keys = as_keys(keys, self._store.device).copy()  # they may lie inside `out`
         found = self._store.device.xp.empty(keys.shape, bool)
         self._read_into(keys, "keep", out, found)
         if self._store.layout.padding_key is not None:
             found |= keys == self._store.layout.padding_key
         return keys[~found]
 
+    @on_its_device
     def _read(self, keys: Array, missing: str, out: Any) -> Array:
         if out is None:
             return self._store.read(keys, missing)
@@ -158,8 +174,8 @@ class SparseTable:
     def _read_into(self, keys: Array, missing: str, out: Any, found: Array | None) -> None:
         store = self._store
         target = as_out(store.device, out, store.layout.read_dtype, keys.shape + self.row_shape)
-        direct = target.flags.c_contiguous and target.flags.aligned and missing != "error"
-        if direct and not store.device.xp.may_share_memory(keys, target):
+        direct = is_plain(target) and missing != "error"
+        if direct and not store.device.may_overlap(keys, target):
             store.read(keys, missing, target, found)
         else:
             rows = target.copy() if missing == "keep" else None
@@ -199,13 +215,14 @@ class SparseTable:
 
     # ---- Writing
 
+    @on_its_device
     def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
         """Write rows. `values` broadcast, and the last of a repeated key wins.
 
         Returns `is_new`, true at the first occurrence of each key that had no row.
         `casting="no"` refuses values of any dtype but the table's.
         """
-        device, keys = self._store.device, as_keys(keys)
+        device, keys = self._store.device, as_keys(keys, self._store.device)
         values = cast(device, values, self.dtype, "values", casting)
         rows = broadcast_rows(device, values, keys, self.row_shape)
         return _plain(self._write(keys.reshape(-1), rows).reshape(keys.shape))
@@ -213,20 +230,21 @@ class SparseTable:
     def __setitem__(self, keys: Any, values: Any) -> None:
         self.set(keys, values)
 
+    @on_its_device
     def add(self, keys: Any, values: Any) -> None:
         """Add to rows. A repeated key gets the sum of its values; an absent row starts at zero."""
-        device, keys = self._store.device, as_keys(keys)
+        device, keys = self._store.device, as_keys(keys, self._store.device)
         values = cast(device, values, widened(self.dtype), "values")
         self._add(keys.reshape(-1), broadcast_rows(device, values, keys, self.row_shape))
 
     def erase(self, keys: Any) -> int:
         """Remove the rows that these keys have, and return how many went."""
-        keys = as_keys(keys).reshape(-1)
+        keys = as_keys(keys, self._store.device).reshape(-1)
         with self._store.lock.writing:
             return self._erase(keys)
 
     def __delitem__(self, keys: Any) -> None:
-        keys = as_keys(keys).reshape(-1)
+        keys = as_keys(keys, self._store.device).reshape(-1)
         with self._store.lock.writing:
             if not (found := self._store.has(keys)).all():
                 raise absent_error(keys[~found].tolist())
@@ -332,12 +350,16 @@ class SparseTable:
         self.metadata = other.metadata
 
     def _become(self, other: Self) -> None:
-        """Take over the rows and settings of a table of the same dim and dtype, in one step."""
+        """Take over the rows and settings of a table of the same dim, dtype and device, at once."""
         pairs = list(zip(stores_of(self).values(), stores_of(other).values(), strict=True))
         with self._store.lock.writing:
             for ours, theirs in pairs:
                 ours.swap(theirs)
             self._take_settings(other)
+
+    def _move(self, device: Any) -> None:
+        """`to`, in place. No other thread may be using the table."""
+        vars(self).update(vars(self.to(device)))
 
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its settings and state."""
@@ -350,8 +372,7 @@ class SparseTable:
                 self._stores().values(), copy._stores().values(), strict=True
             ):
                 target.reserve(len(source))
-                size = 1 + _COPY_BYTES // (64 + source.layout.width * source.layout.dtype.itemsize)
-                for chunk in source.export(list(source.columns), size):
+                for chunk in source.export(list(source.columns), _rows_in(_COPY_BYTES, source)):
                     target.restore({name: target.device.asarray(a) for name, a in chunk.items()})
         return copy
 
@@ -366,10 +387,7 @@ class SparseTable:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._store.lock.frozen:
-            stores = {
-                part: {name: s.device.to_host(a) for name, a in _whole(s, *s.columns).items()}
-                for part, s in self._stores().items()
-            }
+            stores = {part: _whole(s, *s.columns, device=CPU) for part, s in self._stores().items()}
             settings = self._settings()
         return {
             "version": SNAPSHOT_VERSION,
@@ -385,12 +403,17 @@ class SparseTable:
         self._configure(state["settings"], state["device"])
         self.metadata = state.get("metadata")
         for part, store in self._stores().items():
-            store.restore(_checked_chunk(store, state["stores"][part]))
+            columns = _checked_chunk(store, state["stores"][part])
+            rows, size = len(columns["keys"]), _rows_in(_WHOLE_BYTES, store)
+            store.reserve(rows)
+            for at in range(0, rows, size):
+                move = store.device.asarray
+                store.restore({name: move(a[at : at + size]) for name, a in columns.items()})
 
 
 def _checked_chunk(store: Store, chunk: Chunk) -> Chunk:
-    """Stored columns on the store's device, refused unless they are the ones that it keeps."""
-    chunk = {name: store.device.asarray(column) for name, column in chunk.items()}
+    """Stored columns, refused unless they are the ones that the store keeps."""
+    chunk = {name: CPU.asarray(column) for name, column in chunk.items()}
     rows = len(chunk.get("keys", ()))
     expected = {name: ((rows, *c.shape), c.dtype.name) for name, c in store.columns.items()}
     got = {name: (column.shape, str(column.dtype)) for name, column in chunk.items()}

@@ -10,7 +10,9 @@ from sparsetable._checkpoint.folder import Order
 from sparsetable._checkpoint.manifest import File, Part, Piece
 from sparsetable._checkpoint.npy import Writer, row_bytes
 from sparsetable._checkpoint.progress import Advance, progress
-from sparsetable._store.base import Chunk, Column, Store
+from sparsetable._store import CPU
+from sparsetable._store.base import Chunk, Column, Layout, Store
+from sparsetable._store.cpu.store import CpuStore
 from sparsetable._store.local import LocalStore
 
 CHUNK_BYTES = 12 << 20
@@ -90,6 +92,17 @@ def write_part(
     return Part(pieces, notes)
 
 
+def _on_the_host(store: LocalStore) -> CpuStore:
+    """A store with the same keys in the same slots, whose index a mapped table can use."""
+    if isinstance(store, CpuStore):
+        return store
+    twin = CPU.new_store(Layout((0,), np.dtype(np.uint8)))
+    twin.reserve(len(store))
+    for chunk in store.export(["keys"], chunk_rows({"keys": KEYS})):
+        twin.write(CPU.asarray(chunk["keys"]), None)
+    return twin
+
+
 def _write_piece(store: LocalStore, order: Order, stem: str, with_index: bool) -> Piece:
     columns = columns_of(store, order.state)
     names, size = list(columns), chunk_rows(columns)
@@ -101,7 +114,7 @@ def _write_piece(store: LocalStore, order: Order, stem: str, with_index: bool) -
     else:
         rows, chunks = len(store), store.export(names, size)
         if with_index and rows:
-            buckets, index_settings = store.export_index()
+            buckets, index_settings = _on_the_host(store).export_index()
 
     def write(columns: dict[str, Column], rows: int, chunks: Iterable[Chunk]) -> dict[str, File]:
         return _write_files(store, order, stem, columns, rows, chunks, advance) if rows else {}

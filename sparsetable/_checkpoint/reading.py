@@ -28,9 +28,10 @@ from sparsetable._checkpoint.parts import (
     track,
 )
 from sparsetable._checkpoint.progress import progress
-from sparsetable._store import get_device
+from sparsetable._store import CPU, get_device
 from sparsetable._store.base import Array, Chunk, Column
 from sparsetable._store.cpu.runtime import get_num_threads
+from sparsetable._store.cpu.store import CpuStore
 from sparsetable._store.local import LocalStore
 
 _Result = TypeVar("_Result")
@@ -139,18 +140,30 @@ class Files(ExitStack):
                         reader.read_into(rows, self._advance, get_num_threads())
                 at += piece.rows
 
-        if not self._stores[name].fill(sum(p.rows for p in pieces), self._columns[name], write):
+        store, rows = self._stores[name], sum(piece.rows for piece in pieces)
+        if isinstance(store, CpuStore):
+            are_distinct = store.fill(rows, self._columns[name], write)
+        else:  # chunk by chunk, since the host may have less memory than the device
+            store.reserve(rows)
+            for piece in pieces:
+                for edit in self._edits(store, piece):
+                    edit.apply()
+            are_distinct = len(store) == rows
+        if not are_distinct:
             keys = next(piece.columns["keys"] for piece in pieces if piece.rows)
             raise damaged(self._folder / keys.name, "its save holds a key twice")
 
     def edits(self, saves: Sequence[Save]) -> Iterator[Edit]:
         """Chunk by chunk. A file's checksum is checked only with its last chunk."""
         for name, piece in (item for save in saves for item in save.pieces()):
-            store, erased = self._stores[name], {"keys": piece.erased} if piece.erased else {}
-            for files in filter(None, (erased, piece.columns)):
-                for chunk in self._chunks(files):
-                    chunk = {column: store.device.asarray(rows) for column, rows in chunk.items()}
-                    yield Edit(store, chunk.pop("keys"), chunk or None)
+            yield from self._edits(self._stores[name], piece)
+
+    def _edits(self, store: LocalStore, piece: Piece) -> Iterator[Edit]:
+        erased = {"keys": piece.erased} if piece.erased else {}
+        for files in filter(None, (erased, piece.columns)):
+            for chunk in self._chunks(files):
+                chunk = {column: store.device.asarray(rows) for column, rows in chunk.items()}
+                yield Edit(store, chunk.pop("keys"), chunk or None)
 
     def _chunks(self, files: dict[str, File]) -> Iterator[Chunk]:
         size = chunk_rows({name: self._kinds[file] for name, file in files.items()})
@@ -188,9 +201,8 @@ def check_indexes(manifest: Manifest) -> None:
             reader.check(advance)
 
 
-def is_mappable(table: Table, manifest: Manifest) -> bool:
-    base, *deltas = manifest.saves
-    version = stores_of(table)["rows"].INDEX_VERSION
+def is_mappable(manifest: Manifest) -> bool:
+    (base, *deltas), version = manifest.saves, CpuStore.INDEX_VERSION
     pieces = (piece for name, piece in base.pieces() if name == "rows" and piece.rows)
     indexed = all((piece.index_settings or {}).get("version") == version for piece in pieces)
     return indexed and len(base.parts) == 1 and not any(delta.size for delta in deltas)
@@ -198,7 +210,9 @@ def is_mappable(table: Table, manifest: Manifest) -> bool:
 
 def map_into(table: Table, manifest: Manifest) -> None:
     """Make a table from `configured` read the checkpoint's files in place."""
-    if not is_mappable(table, manifest):
+    if table._store.device is not CPU:
+        raise ValueError("mmap=True needs device='cpu'; a GPU's table is read into its memory")
+    if not is_mappable(manifest):
         raise CheckpointError(
             f"mmap=True needs one full save with this release's index, and {manifest.path} lists "
             f"deltas, shards or another index. Run `sparsetable compact {manifest.folder}`, or "
@@ -207,6 +221,7 @@ def map_into(table: Table, manifest: Manifest) -> None:
     pieces = manifest.saves[0].parts[0].stores
     with Files(table, manifest, manifest.saves, "mapping") as files:
         for name, store in stores_of(table).items():
+            assert isinstance(store, CpuStore)
             piece, index = pieces.get(name, Piece(0, {})), None
             columns = {column: files.map(file) for column, file in piece.columns.items()}
             if piece.index and piece.index_settings:

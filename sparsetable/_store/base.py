@@ -9,14 +9,13 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
-
-from sparsetable._store.lock import Lock
 
 if TYPE_CHECKING:
     from sparsetable._store.local import LocalStore
@@ -127,6 +126,17 @@ class Gradient:
         )
 
 
+class Guard(Protocol):
+    """A store's lock. While it is held, the store's device is active."""
+
+    @property
+    def reading(self) -> AbstractContextManager[None, None]: ...
+    @property
+    def frozen(self) -> AbstractContextManager[None, None]: ...
+    @property
+    def writing(self) -> AbstractContextManager[None, None]: ...
+
+
 class Device(ABC):
     """Where arrays live, with the kernels that need no table."""
 
@@ -137,11 +147,22 @@ class Device(ABC):
     def new_store(self, layout: Layout) -> LocalStore: ...
 
     @abstractmethod
+    def active(self) -> AbstractContextManager[None]:
+        """Inside this, array operations run on this device. Only `asarray` works without."""
+
+    @abstractmethod
     def asarray(self, array: Any) -> Array:
         """`array` on this device, copied only if it must be."""
 
     @abstractmethod
     def to_host(self, array: Array) -> np.ndarray[Any, Any]: ...
+
+    @abstractmethod
+    def may_overlap(self, one: Array, other: Array) -> bool: ...
+
+    @abstractmethod
+    def bincount(self, numbers: Array, weights: Array, length: int) -> Array:
+        """np.bincount, with the same bits in every run."""
 
     @abstractmethod
     def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:
@@ -177,7 +198,7 @@ class Store(ABC):
 
     layout: Layout
     device: Device
-    lock: Lock
+    lock: Guard
     columns: dict[str, Column]
     step: int  # steps taken
     capacity: int

@@ -2,8 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import ClassVar, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Self
 
 import numpy as np
 
@@ -25,7 +25,6 @@ from sparsetable._store.changes import Changes
 
 USAGE = Column((), np.dtype(np.uint64))
 CHANGED = Column((), np.dtype(np.uint8))
-_SCAN_ROWS = 1 << 16  # a scan's temporaries stay in cache
 _DELTA_SCAN_ROWS = 1 << 19
 _SAMPLE_ROWS = 4096
 # A row's rank is its usage rotated right: (recency, count) for LRU, (count, recency) for LFU.
@@ -39,7 +38,8 @@ def fixed_columns(layout: Layout) -> dict[str, Column]:
 
 
 class LocalStore(Store):
-    INDEX_VERSION: ClassVar[int]  # of what `export_index` gives and `borrow` takes
+    RANKING_BYTES = 2  # what `lowest` needs for each row of the store
+    _SCAN_ROWS = 1 << 16  # a scan's temporaries stay in cache
 
     changes: Changes
     version: int  # grows with every write
@@ -71,19 +71,8 @@ class LocalStore(Store):
         """A view of those bytes."""
 
     @abstractmethod
-    def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
-        """`restore` for an empty store, without a copy: `write` fills these columns, on the host.
-
-        Returns False if a key repeats. Then, as after an error, the store is of no use.
-        """
-
-    @abstractmethod
-    def export_index(self) -> tuple[Array, dict[str, int]]:
-        """The index as rows of 64 bytes, and the numbers that go with it."""
-
-    @abstractmethod
-    def borrow(self, columns: Chunk, index: tuple[Array, dict[str, int]] | None) -> None:
-        """Make an empty store read-only, over these arrays. Without an index it finds no key."""
+    def share(self, keys: Array, values: Array, index: Self) -> None:
+        """Make an empty store read-only, over contiguous arrays. `index` has just those keys."""
 
     @abstractmethod
     def swap(self, other: Self) -> None:
@@ -93,6 +82,7 @@ class LocalStore(Store):
         """
 
     def _matrix(self, name: str) -> Array:
+        """A column with its rows flat: an array, or whatever else `copy_rows` takes."""
         return matrix(self.column(name))
 
     def gather(self, keys: Array, names: Sequence[str]) -> Chunk:
@@ -106,18 +96,23 @@ class LocalStore(Store):
 
     def export(self, names: Sequence[str], size: int, start: int = 0) -> Iterator[Chunk]:
         for at in range(start, len(self), size):
-            yield {name: self.column(name)[at : at + size] for name in names}
+            yield {name: self._span(name, at, min(at + size, len(self))) for name in names}
+
+    def _span(self, name: str, start: int, stop: int) -> Array:
+        return self.column(name)[start:stop]
 
     def restore(self, chunk: Chunk) -> None:
         keys, start = chunk["keys"], len(self)
         self.write(keys, matrix(chunk["values"]) if self.layout.width else None)
         slots = None if len(self) - start == len(keys) else self.find(keys)
         for name in chunk.keys() - {"keys", "values"}:
-            target, rows = self._matrix(name), matrix(chunk[name])
             if slots is None:
-                target[start:] = rows
+                self._set_span(name, start, chunk[name])
             else:
-                self.device.copy_rows(rows, slots, target, gather=False)
+                self.device.copy_rows(matrix(chunk[name]), slots, self._matrix(name), gather=False)
+
+    def _set_span(self, name: str, start: int, rows: Array) -> None:
+        self.column(name)[start : start + len(rows)] = rows
 
     # ---- Changes since a mark
 
@@ -182,11 +177,11 @@ class LocalStore(Store):
     def _lower_usage(self, loss_of: Callable[[Array], Array]) -> None:
         usage = self.column("usage")
         changed = self._changed() if self._has_changed else None
-        for at in range(0, len(usage), _SCAN_ROWS):
-            part = usage[at : at + _SCAN_ROWS]
-            loss = loss_of(part)
+        for at in range(0, len(usage), self._SCAN_ROWS):
+            rows = slice(at, at + self._SCAN_ROWS)
+            loss = loss_of(part := usage[rows])
             if changed is not None:
-                changed[at : at + _SCAN_ROWS] |= (loss > 0) * np.uint8(0xFF)
+                changed[rows] |= (loss > 0) * np.uint8(0xFF)
             part -= loss
 
     def lowest(self, least: int, most: int, order: str, spared: Array) -> Array:

@@ -73,5 +73,5 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
         "deltas": len(manifest.saves) - 1,
         "shards": len(newest.parts),
         "bytes": sum(file.size for file in manifest.files()),
-        "mappable": is_mappable(_empty(manifest), manifest),
+        "mappable": is_mappable(manifest),
     }

@@ -7,6 +7,7 @@ import numpy as np
 
 from sparsetable._arrays import as_out, cast, check_indices
 from sparsetable._checks import instance_of, real_number
+from sparsetable._store import on_its_device
 from sparsetable._store.base import Array, widened
 from sparsetable.ops.dense import take
 from sparsetable.selected_rows import SelectedRows, euclidean_norm, joined
@@ -17,6 +18,7 @@ def merge_add(*xs: SelectedRows) -> SelectedRows:
     return joined(xs).merge()
 
 
+@on_its_device
 def merge_average(*xs: SelectedRows) -> SelectedRows:
     """`merge_add`, divided by the number of inputs. Integers become float64."""
     total = joined(xs)
@@ -24,6 +26,7 @@ def merge_average(*xs: SelectedRows) -> SelectedRows:
     return total._like(sums.keys, sums.rows / len(xs))
 
 
+@on_its_device
 def add_to_dense(x: SelectedRows, dense: Any) -> Array:
     """Add `x` to the array `dense`, in place. Returns `dense`."""
     device, shape = instance_of("x", x, SelectedRows)._device, tuple(np.shape(dense))
@@ -40,6 +43,7 @@ def add_to_dense(x: SelectedRows, dense: Any) -> Array:
     return dense
 
 
+@on_its_device
 def clip_by_norm(x: SelectedRows, max_norm: float) -> SelectedRows:
     """`x` merged, and scaled down if need be so that its norm is at most `max_norm`."""
     max_norm = real_number("max_norm", max_norm, 0)

@@ -5,9 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import as_dtype, as_out, as_tensor, cast, check_indices
+from sparsetable._arrays import (
+    as_dtype,
+    as_out,
+    as_tensor,
+    cast,
+    check_indices,
+    is_aligned,
+    is_plain,
+)
 from sparsetable._checks import whole_number
-from sparsetable._store import get_device
+from sparsetable._store import CPU, get_device, on_its_device, place_of
 from sparsetable._store.base import Array, Device, matrix
 from sparsetable.keys import as_keys
 
@@ -18,32 +26,35 @@ def fill(
     """An array of `shape`, from `value`, which lists its elements in row-major order."""
     shape = tuple(whole_number("shape", size) for size in (shape if np.ndim(shape) else [shape]))
     target, dtype = get_device("cpu" if force_cpu else device), as_dtype(dtype)
-    if dtype.kind in "iub" and target.asarray(value).dtype.kind == "f":
+    if dtype.kind in "iub" and CPU.asarray(value).dtype.kind == "f":
         value = _whole_numbers(value, dtype)
-    values = cast(target, value, dtype, "value")
+    values = cast(CPU, value, dtype, "value")
     if values.size != math.prod(shape):
         raise ValueError(
             f"shape {shape} has {math.prod(shape)} elements, but value has {values.size}"
         )
-    return values.reshape(shape).copy()
+    return target.asarray(values.reshape(shape).copy())
 
 
 def _whole_numbers(value: Any, dtype: np.dtype[Any]) -> list[int]:
     """Paddle lists the elements as floats, whatever the dtype."""
-    numbers = np.array(value, object).ravel().tolist()
+    numbers = (
+        np.array(value if place_of(value) == "cpu" else CPU.asarray(value), object).ravel().tolist()
+    )
     for number in numbers:
         if number % 1 != 0:
             raise TypeError(f"value has {number}, which is not a whole number as {dtype} needs")
     return [int(number) for number in numbers]
 
 
+@on_its_device
 def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Array:
     """dst[i] = src[index[i]] if `is_src_index`; otherwise dst[index[i]] = src[i]. Returns `dst`.
 
     Of repeated indices into `dst`, the last wins. `src` and `dst` may overlap.
     """
     device, source = as_tensor(src, "src")
-    shape, index = tuple(np.shape(dst)), as_keys(index, "index")
+    shape, index = tuple(np.shape(dst)), as_keys(index, device, "index")
     if source.ndim != 2 or len(shape) != 2 or source.shape[1] != shape[1]:
         raise ValueError(
             f"src and dst must be matrices of one width, got shapes {source.shape} and {shape}"
@@ -56,9 +67,8 @@ def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Arra
             f"index must be flat, with {other}'s {count} rows; got shape {index.shape}"
         )
     check_indices(index, height, "index", indexed)
-    xp = device.xp
-    index = index.copy() if xp.may_share_memory(index, target) else index
-    overlap = xp.may_share_memory(source, target)
+    index = index.copy() if device.may_overlap(index, target) else index
+    overlap = device.may_overlap(source, target)
     if _has_whole_rows(source) and _has_whole_rows(target) and not overlap:
         device.copy_rows(source, index, target, gather=bool(is_src_index))
     elif is_src_index:
@@ -72,11 +82,11 @@ def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Arra
 
 def take(device: Device, array: Array, index: Array) -> Array:
     """array[index], for a flat index that is in range."""
-    if not ((array.flags.c_contiguous and array.flags.aligned) or _has_whole_rows(array)):
+    if not (is_plain(array) or _has_whole_rows(array)):
         return array[index]  # the kernel would first copy all of it
     rows = device.copy_rows(matrix(array), index, None, gather=True)
     return rows.reshape(len(index), *array.shape[1:])
 
 
 def _has_whole_rows(array: Array) -> bool:
-    return bool(array.ndim == 2 and array.strides[1] == array.itemsize and array.flags.aligned)
+    return bool(array.ndim == 2 and array.strides[1] == array.itemsize and is_aligned(array))

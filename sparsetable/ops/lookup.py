@@ -3,6 +3,7 @@
 from typing import Any
 
 from sparsetable._arrays import as_factor, as_tensor, check_indices
+from sparsetable._store import on_its_device
 from sparsetable._store.base import Array, absent_error, matrix
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_key, as_keys
@@ -12,6 +13,7 @@ from sparsetable.selected_rows import SelectedRows
 from sparsetable.table import SparseTable
 
 
+@on_its_device
 def extract_rows(x: SelectedRows | SparseTable) -> Array:
     """The rows of a SelectedRows, or the keys of a table, as int64 of shape [n, 1]."""
     if isinstance(x, SelectedRows):
@@ -35,7 +37,7 @@ class _Lookup:
             if self.w.ndim != 2:
                 raise ValueError(f"w must be a matrix, of rank 2; got shape {self.w.shape}")
             self.height, self.row_shape, self.dtype = len(self.w), self.w.shape[1:], self.w.dtype
-        ids = as_keys(ids.data if isinstance(ids, LoDTensor) else ids, "ids")
+        ids = as_keys(ids.data if isinstance(ids, LoDTensor) else ids, self.device, "ids")
         if ids.shape[-1:] != (1,):
             raise ValueError(
                 f"ids must end in an axis of 1, got shape {ids.shape}; pass ids[..., None]"
@@ -49,6 +51,7 @@ class _Lookup:
             check_indices(self.ids, len(self.w), "id", "w")
 
 
+@on_its_device
 def lookup_table(w: Any, ids: Any, *, padding_idx: int | None = None) -> Any:
     """The rows of `w` at `ids`, whose last axis, of 1, becomes the row.
 
@@ -67,6 +70,7 @@ def lookup_table(w: Any, ids: Any, *, padding_idx: int | None = None) -> Any:
     return LoDTensor(rows, ids._levels) if isinstance(ids, LoDTensor) else rows
 
 
+@on_its_device
 def lookup_table_grad(
     w: Any, ids: Any, grad: Any, *, padding_idx: int | None = None, is_sparse: bool | None = None
 ) -> Any:

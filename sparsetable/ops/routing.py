@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsetable._arrays import check_indices
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._store import device_of
+from sparsetable._store import device_of, on_its_device
 from sparsetable._store.base import Array, Device
 from sparsetable.keys import as_keys
 from sparsetable.ops.dense import take
@@ -26,10 +26,11 @@ def _by_shard(device: Device, owners: Array, shards: int) -> list[Array]:
     return list(xp.split(order, ends[:-1]))
 
 
+@on_its_device
 def split_ids(ids: Any, shards: int) -> list[Array]:
     """For each shard, the distinct ids with id % shards equal to its number, sorted."""
     device, shards = device_of(ids), whole_number("shards", shards, 1, _MAX_SHARDS)
-    distinct = device.xp.sort(device.distinct(as_keys(ids, "ids"))[0])
+    distinct = device.xp.sort(device.distinct(as_keys(ids, device, "ids").reshape(-1))[0])
     return [distinct[positions] for positions in _by_shard(device, distinct % shards, shards)]
 
 
@@ -38,14 +39,19 @@ def merge_ids(ids: Any, parts: Iterable[Any], rows: Iterable[Any]) -> Array:
 
     As in `lookup_table`, a last axis of 1 in `ids` becomes the row.
     """
-    ids, parts, rows = as_keys(ids, "ids"), list(parts), list(rows)
+    parts, rows = list(parts), list(rows)
     if len(parts) != len(rows) or not parts:
         raise ValueError(f"each part needs its rows; got {len(parts)} parts and {len(rows)} rows")
     pieces = [
-        SelectedRows(as_keys(part, "parts").reshape(-1), value)
+        SelectedRows(as_keys(part, device_of(value), "parts").reshape(-1), value)
         for part, value in zip(parts, rows, strict=True)
     ]
     known = joined([piece for piece in pieces if len(piece)] or pieces[:1])
+    return _rows_of(known, as_keys(ids, known._device, "ids"))
+
+
+@on_its_device
+def _rows_of(known: SelectedRows, ids: Array) -> Array:
     positions = SparseTable((), dtype=np.int64, device=known.device)
     positions[known.rows] = known._device.xp.arange(len(known))
     shape = ids.shape[:-1] if ids.ndim > 1 and ids.shape[-1] == 1 else ids.shape
@@ -53,6 +59,7 @@ def merge_ids(ids: Any, parts: Iterable[Any], rows: Iterable[Any]) -> Array:
     return merged.reshape(shape + merged.shape[1:])
 
 
+@on_its_device
 def split_selected_rows(x: SelectedRows, height_sections: Iterable[int]) -> list[SelectedRows]:
     """Divide `x` into consecutive sections of these heights. Each one's rows count from 0."""
     device = instance_of("x", x, SelectedRows)._device

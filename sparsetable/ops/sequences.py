@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from sparsetable._arrays import as_tensor, check_indices
 from sparsetable._checks import instance_of
-from sparsetable._store import device_of
+from sparsetable._store import device_of, on_its_device
 from sparsetable._store.base import Array
 from sparsetable.keys import as_keys
 from sparsetable.lod import LoDTensor
@@ -22,6 +22,7 @@ class SequenceBatch:
     offsets: Array  # the LoDTensor's one level
 
 
+@on_its_device
 def sequence_to_batch(x: LoDTensor, *, reverse: bool = False) -> SequenceBatch:
     """The rows of a one-level LoDTensor by time step; with `reverse`, each sequence backwards."""
     if len(instance_of("x", x, LoDTensor)._levels) != 1:
@@ -41,12 +42,18 @@ def sequence_to_batch(x: LoDTensor, *, reverse: bool = False) -> SequenceBatch:
 def batch_to_sequence(batch: SequenceBatch) -> LoDTensor:
     """The inverse of `sequence_to_batch`."""
     device, data = as_tensor(instance_of("batch", batch, SequenceBatch).data, "batch.data")
-    rows = as_keys(batch.source_rows, "source_rows")
+    rows = as_keys(batch.source_rows, device, "source_rows")
     if rows.shape != (len(data),):
         raise ValueError(f"batch.data has {len(data)} rows, but source_rows has shape {rows.shape}")
+    return _unbatched(data, rows, batch.offsets)
+
+
+@on_its_device
+def _unbatched(data: Array, rows: Array, offsets: Array) -> LoDTensor:
+    device = device_of(data)
     check_indices(rows, len(data), "source row", "batch.data")
     inverse = device.xp.full(len(rows), -1)
     inverse[rows] = device.xp.arange(len(rows))
-    if inverse.min(initial=0) < 0:
+    if (inverse < 0).any():
         raise ValueError(f"source_rows must name each row once, but lacks {inverse.argmin()}")
-    return LoDTensor(take(device, data, inverse), [batch.offsets])
+    return LoDTensor(take(device, data, inverse), [offsets])

@@ -193,7 +193,7 @@ class EmbeddingBag(TableModule):
             raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
         if offsets is None or self.include_last_offset:
             return offsets
-        offsets = as_keys(offsets, "offsets")
+        offsets = as_keys(offsets, name="offsets")
         if offsets.ndim != 1:
             raise ValueError(f"offsets must be flat, got shape {offsets.shape}")
         return self.table._store.device.xp.append(offsets, keys.size)

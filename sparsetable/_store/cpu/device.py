@@ -1,6 +1,7 @@
 """The CPU as a device."""
 
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import ml_dtypes
@@ -18,6 +19,9 @@ class Cpu(Device):
     def new_store(self, layout: Layout) -> CpuStore:
         return CpuStore(layout, self)
 
+    def active(self) -> nullcontext[None]:
+        return nullcontext()
+
     def asarray(self, array: Any) -> Array:
         if type(array) is np.ndarray:
             return array
@@ -26,10 +30,16 @@ class Cpu(Device):
             if array.dtype == torch.bfloat16:  # NumPy does not know it
                 return array.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
             return array.numpy(force=True)
-        return np.asarray(array)
+        return array.get() if type(array).__module__ == "cupy" else np.asarray(array)
 
     def to_host(self, array: Array) -> np.ndarray[Any, Any]:
         return np.asarray(array)
+
+    def may_overlap(self, one: Array, other: Array) -> bool:
+        return np.may_share_memory(one, other)
+
+    def bincount(self, numbers: Array, weights: Array, length: int) -> Array:
+        return np.bincount(numbers, weights, length)
 
     def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:
         return kernels.distinct(keys, counts)

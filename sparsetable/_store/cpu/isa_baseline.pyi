@@ -1,7 +1,6 @@
 from typing import Any
 
-from sparsetable._store.base import Array, Layout, Rule
-from sparsetable._store.lock import Lock
+from sparsetable._store.base import Array, Guard, Layout, Rule
 
 COLUMN_NUMBERS: dict[str, int]
 STATE_NUMBERS: tuple[int, int]
@@ -11,7 +10,7 @@ class Batch:
     def most(self) -> int: ...
 
 class Core:
-    lock: Lock
+    lock: Guard
     step: int
     capacity: int
     version: int

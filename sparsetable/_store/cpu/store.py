@@ -29,7 +29,7 @@ _SPARE_INDEX_BYTES = 48 << 20  # the most that an export spends on an index with
 class CpuStore(kernels.Core, LocalStore):
     """`Core` has the reads and the memory."""
 
-    INDEX_VERSION = 1
+    INDEX_VERSION = 1  # of what `export_index` gives and `borrow` takes
 
     def __init__(self, layout: Layout, device: Device) -> None:
         self.layout, self.device, self.columns = layout, device, fixed_columns(layout)
@@ -89,6 +89,10 @@ class CpuStore(kernels.Core, LocalStore):
         super().restore(chunk)
 
     def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
+        """`restore` for an empty store, without a copy: `write` fills these columns.
+
+        Returns False if a key repeats. Then, as after an error, the store is of no use.
+        """
         self._expose(rows)
         chunk = {name: self.column(name) for name in names}
         write(chunk)
@@ -172,6 +176,7 @@ class CpuStore(kernels.Core, LocalStore):
         recycle.release()
 
     def export_index(self) -> tuple[Array, dict[str, int]]:
+        """The index as rows of 64 bytes, and the numbers that go with it."""
         buckets, numbers = self._index(_SPARE_INDEX_BYTES)
         return np.frombuffer(buckets, np.uint8).reshape(-1, 64), {
             "version": self.INDEX_VERSION,
@@ -179,6 +184,7 @@ class CpuStore(kernels.Core, LocalStore):
         }
 
     def borrow(self, columns: Chunk, index: tuple[Array, dict[str, int]] | None) -> None:
+        """Make an empty store read-only, over these arrays. Without an index it finds no key."""
         size = len(columns.get("keys", ()))
         if index is not None:
             buckets, numbers = index
@@ -186,6 +192,9 @@ class CpuStore(kernels.Core, LocalStore):
         self._borrow(size, {self._number(name): array for name, array in columns.items()})
         if self.layout.counted and "usage" not in columns:
             self._stand_ins = {"usage": np.broadcast_to(self._first_usage(), size)}
+
+    def share(self, keys: Array, values: Array, index: Self) -> None:
+        self.borrow({"keys": keys, "values": values}, index.export_index())
 
     def swap(self, other: Self) -> None:
         self._swap(other)

@@ -1,0 +1,1 @@
+"""The store on an NVIDIA GPU. Importing anything from here imports CuPy."""

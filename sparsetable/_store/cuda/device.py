@@ -1,0 +1,142 @@
+"""A GPU as a device."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from sparsetable._store import CPU, place_of
+from sparsetable._store.base import Array, Device, Gradient, Layout, widened
+from sparsetable._store.cuda.groups import Groups
+from sparsetable._store.cuda.pages import bind_copy
+from sparsetable._store.cuda.store import GpuStore
+
+
+class Gpu(Device):
+    xp = cupy
+
+    def __init__(self, number: int) -> None:
+        self.name, self.number = f"cuda:{number}", number
+
+    def new_store(self, layout: Layout) -> GpuStore:
+        with self.active():
+            return GpuStore(layout, self)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Work goes to CuPy's current stream. If torch's is another, each waits for the other."""
+        with cupy.cuda.Device(self.number):
+            ours, theirs = cupy.cuda.get_current_stream(), self._torch_stream()
+            if theirs is None or theirs.ptr == ours.ptr:
+                yield
+                return
+            ours.wait_event(theirs.record())
+            try:
+                yield
+            finally:
+                theirs.wait_event(ours.record())
+
+    @contextmanager
+    def following_torch(self) -> Iterator[None]:
+        with cupy.cuda.Device(self.number), self._torch_stream() or cupy.cuda.get_current_stream():
+            yield
+
+    def _torch_stream(self) -> Any:
+        torch = sys.modules.get("torch")
+        if torch is None or not torch.cuda.is_initialized():
+            return None
+        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(self.number))
+
+    def asarray(self, array: Any) -> Array:
+        if isinstance(array, cupy.ndarray) and array.device.id == self.number:
+            return array
+        if place_of(array) != self.name:  # another GPU's too, which spares ordering two devices
+            return self._upload(CPU.asarray(array))
+        if hasattr(array, "detach"):  # torch exports neither a graph nor a lazy sign
+            array = array.detach().resolve_conj().resolve_neg()
+        with self.active():
+            return cupy.from_dlpack(array)
+
+    def _upload(self, array: np.ndarray[Any, Any]) -> Array:
+        if array.dtype.kind in "OSUmM":
+            raise TypeError(f"a GPU holds only numbers, got {array.dtype}")
+        once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+        # CuPy reads pinned memory later, when the caller may have refilled it.
+        private = array if array.flags.owndata else once.copy()
+        with self.active():
+            uploaded = cupy.asarray(private, order="C")
+        is_broadcast = uploaded.shape != array.shape
+        return cupy.broadcast_to(uploaded, array.shape) if is_broadcast else uploaded
+
+    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
+        return CPU.asarray(array)  # type: ignore[no-any-return]
+
+    def may_overlap(self, one: Array, other: Array) -> bool:
+        # cupy.may_share_memory misses two views of a tensor that came through DLPack.
+        (start, stop), (other_start, other_stop) = cupy.byte_bounds(one), cupy.byte_bounds(other)
+        return bool(start < other_stop and other_start < stop)
+
+    def bincount(self, numbers: Array, weights: Array, length: int) -> Array:
+        # cupy.bincount adds floats atomically, in any order.
+        groups, totals = Groups(numbers), cupy.zeros(length, np.float64)
+        terms = Gradient(numbers, weights.astype(np.float64)[:, None])
+        totals[groups.keys] = groups.sums(terms)[:, 0]
+        return totals
+
+    def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:
+        groups = Groups(keys)
+        inverse = groups.numbers.astype(np.int64).reshape(keys.shape)
+        return groups.keys, inverse, groups.counts(counts)
+
+    def reduce_by_key(self, terms: Gradient, sort: bool = False) -> Gradient:
+        with self.active():
+            groups, rows = Groups(terms.keys), terms.rows
+            rows = rows.astype(widened(rows.dtype), copy=False)
+            sums = groups.sums(Gradient(terms.keys, rows, terms.sources, terms.weights))
+            keys, counts = groups.keys, groups.counts(terms.counts)
+            if sort:
+                order = cupy.argsort(keys)
+                keys, counts = keys[order], counts[order]
+                sums = self.copy_rows(sums, order, None, gather=True)
+        return Gradient(keys, sums, counts=counts)
+
+    def copy_rows(self, source: Array, index: Array, target: Array | None, gather: bool) -> Array:
+        if target is None:
+            target = cupy.empty((len(index), source.shape[1]), source.dtype)
+        if gather:
+            bind_copy(len(index), target, 0, source, index)()
+        else:
+            groups = Groups(index)
+            bind_copy(len(groups), target, groups.keys, source, groups.lasts())()
+        return target
+
+    def bag_numbers(self, offsets: Array) -> Array:
+        return cupy.searchsorted(offsets[1:], cupy.arange(int(offsets[-1])), side="right")
+
+
+def gpu(number: int | None) -> Device:
+    """The GPU with this number, or the current one."""
+    try:
+        return _numbered(cupy.cuda.runtime.getDevice() if number is None else number)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise RuntimeError(
+            f"device='cuda' found no usable GPU ({error}). It needs an NVIDIA GPU and driver, and "
+            "sparsetable's extra cuda12 or cuda13, whichever nvidia-smi shows."
+        ) from error
+
+
+@cache
+def _numbered(number: int) -> Gpu:
+    if number >= (count := cupy.cuda.runtime.getDeviceCount()):
+        raise ValueError(f"there is no device cuda:{number}; the last is cuda:{count - 1}")
+    return Gpu(number)
+
+
+def describe_all() -> list[str]:
+    runtime = cupy.cuda.runtime
+    names = [runtime.getDeviceProperties(n)["name"] for n in range(runtime.getDeviceCount())]
+    return [f"cuda:{n} ({name.decode()}, CuPy {cupy.__version__})" for n, name in enumerate(names)]

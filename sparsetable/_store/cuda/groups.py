@@ -1,0 +1,84 @@
+"""A batch's distinct keys, in order of first appearance, and the sums of their terms."""
+
+import secrets
+from functools import cached_property
+from typing import Any
+
+import cupy
+import numpy as np
+
+from sparsetable._store.base import MAX_BATCH, Array, Gradient
+from sparsetable._store.cuda import kernels
+from sparsetable._store.cuda.kernels import KEYS, PIECE, Teams
+from sparsetable._store.cuda.pages import rows_of
+
+_SEED = secrets.randbits(63)  # no result depends on it; it keeps chosen keys from colliding
+
+
+class Groups:
+    """Position i of the batch is in group numbers[i], which is of keys[numbers[i]]."""
+
+    def __init__(self, batch: Array) -> None:
+        self.size = n = batch.size
+        if n > MAX_BATCH:
+            raise ValueError(f"one call writes at most {MAX_BATCH:,} keys, got {n:,}; split them")
+        batch = cupy.ascontiguousarray(batch)
+        firsts, places = cupy.full(2 * n, 2**32 - 1, np.uint32), cupy.empty(n, np.uint32)
+        self.is_first, self.numbers = cupy.empty(n, bool), cupy.empty(n, np.int32)
+        KEYS.run("note_firsts", n, batch, firsts, 2 * n, _SEED, places)
+        KEYS.run("mark_firsts", n, firsts, places, self.is_first)
+        ranks = cupy.cumsum(self.is_first, dtype=np.int32)
+        self.keys = cupy.empty(int(ranks[-1]) if n else 0, np.int64)
+        KEYS.run("number_groups", n, batch, firsts, places, ranks, self.numbers, self.keys)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    @cached_property
+    def order(self) -> Array:
+        """The positions, group by group, and in batch order within each."""
+        if len(self) == self.size:
+            return cupy.arange(self.size)
+        return cupy.argsort(self.numbers, kind="stable")
+
+    @cached_property
+    def starts(self) -> Array:
+        """Where each group begins in `order`, and where the last ends."""
+        starts = cupy.zeros(len(self) + 1, np.int64)
+        KEYS.run("find_starts", self.size, self.order, self.numbers, self.is_first, starts)
+        return starts
+
+    def lasts(self) -> Array:
+        """Each group's last position."""
+        return self.order[self.starts[1:] - 1]
+
+    def counts(self, counts: Array | None) -> Array:
+        """For each group, the sum of its positions' counts. None is one for each."""
+        if counts is None:
+            return cupy.diff(self.starts)
+        running = cupy.zeros(self.size + 1, np.int64)
+        running[1:] = cupy.cumsum(counts[self.order])
+        return cupy.diff(running[self.starts])
+
+    def terms(self, gradient: Gradient) -> tuple[Any, ...]:
+        """sum.cu's Terms, with the later pieces of the hot keys summed already."""
+        rows, width = gradient.rows, gradient.rows.shape[1]
+        module, vectors = kernels.for_rows(rows.dtype, width)
+        if not kernels.is_vectorised(rows, width * rows.itemsize // max(vectors, 1)):
+            is_broadcast = not rows.strides[0]
+            rows = cupy.broadcast_to(rows[:1].copy(), rows.shape) if is_broadcast else rows.copy()
+        sources = self.order if gradient.sources is None else gradient.sources[self.order]
+        weights = None if gradient.weights is None else gradient.weights[self.order]
+        may_be_hot = self.size - len(self) >= PIECE
+        pieces = cupy.empty((-(-self.size // PIECE) * may_be_hot, width), rows.dtype)
+        terms = rows_of(rows), vectors, sources, weights, self.starts, pieces
+        teams = Teams.of(len(pieces), vectors)
+        module.run("sum_later_pieces", teams, terms, self.order, self.numbers)
+        return terms
+
+    def sums(self, gradient: Gradient) -> Array:
+        dtype, width = gradient.rows.dtype, gradient.rows.shape[1]
+        module, vectors = kernels.for_rows(dtype, width)
+        sums = cupy.empty((len(self), width), dtype)
+        module.run("sum_groups", Teams.of(len(self), vectors), self.terms(gradient), sums)
+        return sums
