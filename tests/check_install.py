@@ -23,8 +23,10 @@ def check(python, source, folder):
     run([programs / "python", "-I", "-c", code_of(ROOT / "README.md")], cwd=folder)
     run([programs / "sparsetable", "verify", "items"], cwd=folder)
     package = next(folder.glob("venv/lib/*/site-packages/sparsetable"))
-    for name in "py.typed", "_store/formulas.h", "_store/cpu/isa_baseline.pyi":
-        assert (package / name).exists(), name
+    sources = ROOT / "sparsetable"
+    for pattern in "py.typed", "*.pyi", "formulas.h", "*.cu":
+        names = [path.relative_to(sources) for path in sources.rglob(pattern)]
+        assert names and all((package / name).exists() for name in names), pattern
     print(f"{python}: {source} works")
 
 

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 import sparsetable as st
+from tests.gpu.devices import GPUS, maker
 from tests.helpers import FLOAT_DTYPES
 
 
@@ -19,23 +20,23 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", *GPUS])
 def new_local_table(request):
     """Makes a SparseTable, for what shards do not promise: positions, order and integers."""
-    return partial(st.SparseTable, device=request.param)
+    return maker(st.SparseTable, request.param)
 
 
-@pytest.fixture(params=["cpu", "sharded"])
+@pytest.fixture(params=["cpu", "sharded", *GPUS])
 def new_table(request):
     """Makes a SparseTable, or a ShardedTable whose absent rows are zeros."""
     if request.param == "sharded":
         return partial(request.getfixturevalue("new_sharded"), shards=2, init=st.init.Constant(0))
-    return partial(st.SparseTable, device=request.param)
+    return maker(st.SparseTable, request.param)
 
 
-@pytest.fixture(params=["cpu", "sharded"])
+@pytest.fixture(params=["cpu", "sharded", *GPUS])
 def new_embedding(request):
     """Makes an EmbeddingTable."""
     if request.param == "sharded":
         return partial(request.getfixturevalue("new_sharded"), shards=2)
-    return partial(st.EmbeddingTable, device=request.param)
+    return maker(st.EmbeddingTable, request.param)

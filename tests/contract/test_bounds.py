@@ -15,16 +15,18 @@ from hypothesis.stateful import (
 )
 
 import sparsetable as st
+from tests.gpu.devices import GPUS, maker
 from tests.helpers import contents, train
 
 
-@pytest.fixture(params=["cpu"])
+@pytest.fixture(params=["cpu", *GPUS])
 def new(request):
     """Makes tables in which a row counts the gradients that reached it, one for each occurrence."""
+    new_table = maker(st.EmbeddingTable, request.param)
 
     def make(**settings):
         defaults = {"optimizer": st.optim.SGD(1), "init": st.init.Constant(0), "seed": 0}
-        return st.EmbeddingTable((), device=request.param, **{**defaults, **settings})
+        return new_table((), **{**defaults, **settings})
 
     return make
 
@@ -219,7 +221,7 @@ def test_eviction_among_equals_needs_little_memory(new):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(table) < 1_000_000
-    assert peak < 12 * 1_000_000
+    assert peak < (10 + table._store.RANKING_BYTES) * 1_000_000
 
 
 def test_ties_do_not_depend_on_the_order_of_the_rows(new):

@@ -1,0 +1,107 @@
+"""The GPUs that tests run on: a real one where there is one, and otherwise an emulated one."""
+
+import copy
+import sys
+from functools import cache, partial
+from importlib import import_module
+
+import numpy as np
+import pytest
+
+GPUS = ["cuda", "emulated"]
+
+
+@cache
+def has_gpu():
+    try:
+        return import_module("cupy").cuda.runtime.getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
+def open_gpu(kind):
+    """The device's name and its array library, or a skip."""
+    cupy = pytest.importorskip("cupy")
+    if has_gpu() != (kind == "cuda"):
+        pytest.skip("needs an NVIDIA GPU" if kind == "cuda" else "a real GPU takes its place")
+    # Not the current device, so that a call which forgets to switch to its own fails.
+    return ("cuda:0", cupy) if kind == "cuda" else ("cuda:1", _emulate())
+
+
+@cache
+def _emulate():
+    fake, real = import_module("tests.gpu.fake_cupy"), sys.modules["cupy"]
+    assert "sparsetable._store.cuda.kernels" not in sys.modules, "it has the real CuPy already"
+    sys.modules["cupy"] = fake
+    try:
+        import_module("sparsetable._store.cuda.device")
+    finally:
+        sys.modules["cupy"] = real
+    return fake
+
+
+def to_host(value):
+    if type(value).__module__ == "cupy":
+        return value.get()
+    if isinstance(value, dict):
+        return {name: to_host(part) for name, part in value.items()}
+    return type(value)(map(to_host, value)) if type(value) in (tuple, list) else value
+
+
+class SeenFromTheHost:
+    """A table on a GPU whose results, and whose `out`, are NumPy's: so one test fits any device."""
+
+    def __init__(self, table):
+        vars(self)["table"] = table
+
+    __class__ = property(lambda self: type(self.table))
+
+    def __getattr__(self, name):
+        value = getattr(self.table, name)
+        return partial(self._call, value) if hasattr(value, "__self__") else value
+
+    def __setattr__(self, name, value):
+        setattr(self.table, name, value)
+
+    def __reduce_ex__(self, protocol):
+        return SeenFromTheHost, (self.table,)
+
+    def __copy__(self):
+        return SeenFromTheHost(copy.copy(self.table))
+
+    def get_into(self, keys, out):
+        return self._call(self.table.get_into, keys, out=out)
+
+    def iter_batches(self, size):
+        return map(to_host, self.table.iter_batches(size))
+
+    def _call(self, method, *args, **kwargs):
+        if not isinstance(out := kwargs.get("out"), np.ndarray):
+            result = method(*args, **kwargs)
+            return SeenFromTheHost(result) if type(result) is type(self.table) else to_host(result)
+        if not out.flags.writeable:
+            pytest.skip("CuPy has no read-only arrays")
+        device = self.table._store.device
+        with device.active():
+            there = device.xp.asarray(out)
+        try:
+            result = method(*args, **{**kwargs, "out": there})
+        finally:
+            out[...] = there.get()
+        return out if result is there else to_host(result)
+
+
+for _name in "len", "iter", "contains", "getitem", "setitem", "delitem", "repr":
+    setattr(
+        SeenFromTheHost,
+        f"__{_name}__",
+        lambda self, *args, name=f"__{_name}__": to_host(getattr(self.table, name)(*args)),
+    )
+
+
+def maker(kind, where):
+    """Makes tables of this kind on "cpu" or one of GPUS."""
+    if where == "cpu":
+        return kind
+    device, _ = open_gpu(where)
+    return lambda *dim, **settings: SeenFromTheHost(kind(*dim, **{"device": device, **settings}))
