@@ -32,6 +32,9 @@ class Training:
     def backward(self):
         self.layer(next(self.batches)).backward(self.grad)
 
+    def time_forward(self, *_):
+        self.layer(next(self.batches))
+
     def time_step(self, *_):
         self.backward()
         self.optimizer.step()

@@ -83,6 +83,7 @@ class Loop(NamedTuple):
     unseen: bool = False  # our keys are all new
     dtype: torch.dtype = torch.float32
     mode: str | None = None  # of bags
+    flat: bool = False  # bags are given by offsets
     weights: str | None = None  # "fixed" or "learned"
     padded: bool = False
     tables: int = 1
@@ -141,7 +142,10 @@ class Loop(NamedTuple):
             weights = torch.rand(shape, requires_grad=self.weights == "learned")
             for ids in random_keys(self.batch) if unseen else keys[numbers], numbers:
                 ids = self.form(torch.from_numpy(ids).view(shape))
-                yield (ids, None, weights) if self.weights else (ids,)
+                if self.flat:
+                    yield ids.view(-1), torch.arange(0, self.batch, BAG)
+                else:
+                    yield (ids, None, weights) if self.weights else (ids,)
 
         def inputs(unseen: bool = self.unseen) -> Any:
             return tuple(zip(*(one_pass(unseen) for _ in range(self.passes)), strict=True))
@@ -167,6 +171,7 @@ FORWARD_LOOPS = [
     *(Loop(str(half), dtype=half) for half in (torch.float16, torch.bfloat16)),
     *(Loop(f"bags, {mode}", mode=mode) for mode in ("sum", "mean", "max")),
     Loop("bags, mean, padding", mode="mean", hot=0.3, padded=True),
+    *(Loop(f"offsets, batch {n:,}", batch=n, mode="sum", flat=True) for n in (BAG, BATCH // 4)),
     Loop("bags, weights", mode="sum", weights="fixed"),
     Loop("26 small tables", rows=1000, batch=512, tables=26),
 ]

@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 import torch
 import torch._dynamo
 from torch import Tensor, nn
+from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
 from sparsetable._store.base import Array, Gradient
@@ -26,13 +27,16 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._bridge import (
     after_backward,
     is_inside_ddp,
+    is_plain_backward,
     to_private_array,
     to_tensor,
     uncompiled,
 )
+from sparsetable.torch._lineage import Lineage
 from sparsetable.torch._pending import Pending
 
 _AUTOGRADS_GRAD: Any = Tensor.grad  # the attribute that Anchor.grad hides from Python
+_TENSORS_DATA: Any = Tensor.data
 _ToTerm = Callable[[Array], Gradient]
 _ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by the id of the table
 
@@ -47,6 +51,8 @@ class Anchor(nn.Parameter):
     patience = 4  # gradients, with others' steps between them, until it warns that none was used
     on_backward: Callable[[], None] | None = None
     is_replicated = False  # it has been trained inside DistributedDataParallel
+    progress: SimpleNamespace  # its steps, which its copies watch
+    lineage: Lineage | None = None  # if it is a copy that no optimizer has claimed
     _clock = -1  # at its last gradient
     _hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] | None = None
     _unhooked: Pending | None = None  # this backward pass's terms, until the hooks have seen them
@@ -64,10 +70,14 @@ class Anchor(nn.Parameter):
             data = to_tensor(store.device.xp.zeros(1, store.layout.read_dtype)).clone()
         anchor = _ANCHORS[id(table)] = cls(data, requires_grad)
         anchor.table, anchor._one = table, torch.ones_like(data)
+        anchor.progress = SimpleNamespace(steps=0)
         return anchor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Anchor:
-        return Anchor.of(copy.deepcopy(self.table, memo), self.data.clone(), self.requires_grad)
+        twin = Anchor.of(copy.deepcopy(self.table, memo), self.data.clone(), self.requires_grad)
+        if twin is not self and not twin.is_inference():  # which counts no writes
+            twin.lineage = Lineage(self.progress, twin.table, twin._version)
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return Anchor.of, (self.table, self.data.clone(), self.requires_grad)
@@ -76,15 +86,29 @@ class Anchor(nn.Parameter):
         return f"Anchor of {self.table!r}"
 
     @property
+    def data(self) -> Tensor:
+        """As any tensor's, except that writes through it are counted."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _TENSORS_DATA.__set__(self, value)
+        torch.autograd.graph.increment_version(self)
+
+    @property
     @uncompiled
     def grad(self) -> Tensor | None:
         """The summed gradient, with a row for each distinct key. Changes to it reach the step."""
         if self.pending is None or self.is_hidden:
             return None
-        rows = self.pending.merged().rows
-        if not len(rows):  # torch takes no maximum of nothing
-            rows = self.pending.device.xp.zeros((1, rows.shape[1]), rows.dtype)
-        return RowGradient.of(to_tensor(rows), self)
+        pending = self.pending
+        if pending.view is None:
+            rows = pending.merged().rows
+            if not len(rows):  # torch takes no maximum of nothing
+                rows = pending.device.xp.zeros((1, rows.shape[1]), rows.dtype)
+            with torch.inference_mode(False):  # it may be changed after that mode has ended
+                pending.view = RowGradient.of(to_tensor(rows), self)
+        return pending.view
 
     @grad.setter
     @uncompiled
@@ -117,35 +141,52 @@ class Anchor(nn.Parameter):
     def convert(self, data: Tensor) -> None:
         """Take another dtype or device."""
         _AUTOGRADS_GRAD.__set__(self, None)
-        self.data, self._one = data, torch.ones_like(data)
+        _TENSORS_DATA.__set__(self, data)
+        self._one = torch.ones_like(data)
+
+    def check_lineage(self) -> None:
+        """Raise if the rows were left out of an average."""
+        if self.lineage is not None:
+            self.lineage.check(self._version)
 
     def is_learning(self) -> bool:
         """Whether the forward pass that is under way must prepare for a backward one."""
-        is_learning = self.requires_grad and torch.is_grad_enabled()
+        self.check_lineage()
+        is_learning = torch.is_grad_enabled() and self.requires_grad
         if is_learning and is_inside_ddp():
             self.is_replicated = True
         return is_learning
 
-    def receive(self, grad: Tensor, to_term: _ToTerm) -> Tensor:
+    def receive(self, grad: Tensor, to_term: _ToTerm) -> Tensor | None:
         """Take a result's gradient, in a backward pass. Returns what to give autograd for this."""
-        seen = _AUTOGRADS_GRAD.__get__(self)
-        version = None if seen is None else seen._version
-        after_backward(partial(self._keep, grad.detach(), to_term, seen, version))
+        if not self.is_replicated and is_plain_backward():
+            after_backward(partial(self._keep, grad.detach(), to_term))
+            return None  # nothing waits for it, and adding it up would slow a small batch
+        after_backward(partial(self._keep_if_added, grad.detach(), to_term, *self._own_grad()))
         if self.on_backward is not None:
             self.on_backward()
         return self._one
 
+    def _own_grad(self) -> tuple[Tensor | None, int | None]:
+        grad = _AUTOGRADS_GRAD.__get__(self)
+        return grad, None if grad is None else grad._version
+
     @uncompiled
-    def _keep(
+    def _keep_if_added(
         self, grad: Tensor, to_term: _ToTerm, seen: Tensor | None, version: int | None
     ) -> None:
-        if _AUTOGRADS_GRAD.__get__(self) is seen and (seen is None or seen._version == version):
-            return  # autograd added nothing: this is torch.autograd.grad, which keeps no gradient
-        term = to_term(to_private_array(grad, self.table._store.device))
-        term = self.table._without_padding(term)
+        """If autograd added nothing, this is torch.autograd.grad, which keeps no gradient."""
+        now = self._own_grad()
+        if now[0] is not seen or now[1] != version:
+            self._keep(grad, to_term)
+
+    @uncompiled
+    def _keep(self, grad: Tensor, to_term: _ToTerm) -> None:
+        table = self.table
+        term = table._without_padding(to_term(to_private_array(grad, table._store.device)))
         if not self._hooks:
             return self._accumulate(term)
-        self._unhooked = self._unhooked or Pending(self.table._store.device)
+        self._unhooked = self._unhooked or Pending(table._store.device)
         self._unhooked.add(term)
         after_backward(self.run_hooks)  # which is after the pass's other terms
 
@@ -161,7 +202,8 @@ class Anchor(nn.Parameter):
         self._accumulate(term)
 
     def _accumulate(self, term: Gradient) -> None:
-        if self.pending is None or self.pending.is_stale:
+        # If it is still hidden, a dense step failed, and zero_grad could not see it since.
+        if self.pending is None or self.pending.is_stale or self.is_hidden:
             self.pending = Pending(self.table._store.device)
         self.pending.add(term)
         self.is_hidden = False
@@ -217,9 +259,11 @@ class RowGradient(Tensor):
 
 # torch.compile must break its graph at these, not treat them as tensors.
 torch._dynamo.config.nontraceable_tensor_subclasses |= {Anchor, RowGradient}
+# Or one table would have torch clip all the dense gradients one by one.
+_foreach_supported_types.append(RowGradient)
 
-_ALIASES = (Tensor.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_ALIASES = (Tensor.detach, _TENSORS_DATA.__get__)
+_SET_DATA = _TENSORS_DATA.__set__
 _ZEROS = (Tensor.zero_, torch._foreach_zero_)
 
 

@@ -36,6 +36,11 @@ def after_backward(action: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(action)
 
 
+def is_plain_backward() -> bool:
+    """Whether this pass is for all parameters: not autograd.grad, nor backward with `inputs`."""
+    return torch.autograd._is_checkpoint_valid()  # type: ignore[no-untyped-call, no-any-return]
+
+
 def is_inside_ddp() -> bool:
     """Whether a DistributedDataParallel model's forward is running."""
     return DistributedDataParallel._active_ddp_module is not None
@@ -46,8 +51,10 @@ def to_private_array(tensor: Tensor, device: Device) -> Array:
 
     A gradient may be the caller's buffer, or share memory with a dense parameter's gradient.
     """
+    if tensor.is_sparse:
+        tensor = tensor.to_dense()
     if tensor.nbytes <= _SMALL_BYTES:
-        return (tensor.numpy() if tensor.is_cpu else device.asarray(tensor)).copy()
+        return (tensor.numpy(force=True) if tensor.is_cpu else device.asarray(tensor)).copy()
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())
     if tensor[once].shape != tensor.shape:  # broadcast, as the gradient of a sum is
         return device.xp.broadcast_to(device.asarray(tensor[once].clone()), tensor.shape)

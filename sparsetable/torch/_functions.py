@@ -16,18 +16,19 @@ from sparsetable.torch._bridge import to_tensor, uncompiled
 class Lookup(Function):
     @staticmethod
     def forward(ctx: Any, anchor: Anchor, keys: Array) -> Tensor:
-        ctx.anchor, ctx.keys = anchor, keys.copy()  # the caller may refill its buffer
-        return to_tensor(anchor.table.lookup(ctx.keys))
+        keys = keys.copy()  # the caller may refill its buffer
+        ctx.anchor, ctx.to_term = anchor, partial(_term, keys, anchor.table._store.layout.width)
+        return to_tensor(anchor.table.lookup(keys))
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        table, keys = ctx.anchor.table, ctx.keys
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
+        return ctx.anchor.receive(grad, ctx.to_term), None
 
-        def to_term(rows: Array) -> Gradient:
-            return Gradient(keys.reshape(-1), table._gradient_rows(rows, keys.shape))
 
-        return ctx.anchor.receive(grad, to_term), None
+def _term(keys: Array, width: int, grad: Array) -> Gradient:
+    """Autograd has checked that `grad` has the result's shape and dtype."""
+    return Gradient(keys.ravel(), grad.reshape(-1, width))
 
 
 def pool(table: EmbeddingTable, bags: Bags) -> Tensor:

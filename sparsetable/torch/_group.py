@@ -21,7 +21,9 @@ class TableGroup:
         self._began_without_rate = self.table.optimizer is None
         self.is_local = isinstance(self.table._store, LocalStore)
         self._agreed = self._fields()
+        self._seen = dict(self._attributes())
         self.settings: dict[str, Any] = {"params": [self.anchor], "lr": 0.0, **self._agreed}
+        self.anchor.lineage = None
         self.claim()
 
     def claim(self) -> None:
@@ -37,11 +39,15 @@ class TableGroup:
         optimizer = self.table.optimizer
         return {} if optimizer is None else optimizer.__getstate__()
 
+    def _attributes(self) -> dict[str, Any]:
+        """The fields and a little more, but quicker to get."""
+        return getattr(self.table._optimizer, "__dict__", {})
+
     def agree(self) -> None:
         """Give each side what the other has changed. Where both have, `settings` wins."""
-        fields = self._fields()
-        if fields == self._agreed and fields.items() <= self.settings.items():
+        if self._attributes() == self._seen and self._agreed.items() <= self.settings.items():
             return
+        fields = self._fields()
         edits = {
             name: self.settings[name]
             for name, agreed in self._agreed.items()
@@ -59,7 +65,7 @@ class TableGroup:
         else:
             for name, value in edits.items():
                 setattr(self.table.optimizer, name, value)
-        self._agreed = self._fields()
+        self._agreed, self._seen = self._fields(), dict(self._attributes())
         self.settings |= self._agreed
 
     def state_dict(self) -> dict[str, Any]:
@@ -87,6 +93,17 @@ class TableGroup:
             if module._parameters["anchor"] is not self.anchor:
                 raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
         return self.anchor.pending
+
+    def apply(self, gradient: Gradient) -> None:
+        """Step the table. Unless it refuses the gradient, that is used up, whatever else fails."""
+        anchor = self.anchor
+        pending, anchor.pending = anchor.pending, None
+        try:
+            self.table._apply(gradient)
+        except FloatingPointError:
+            anchor.pending = pending
+            raise
+        anchor.progress.steps += 1
 
     def no_gradient(self) -> Gradient:
         xp, layout = self.table._store.device.xp, self.table._store.layout

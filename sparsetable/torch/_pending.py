@@ -1,5 +1,7 @@
 """A table's gradient between backward and step."""
 
+from torch import Tensor
+
 from sparsetable._store.base import Array, Device, Gradient
 
 
@@ -15,10 +17,12 @@ class Pending:
         self.is_due = False  # the dense half of its step is taken, and the rows' half is to come
         self.is_stale = False  # cleared while due: that step may have it, and no later one
         self.averaged_counts: Array | None = None  # of the first keys, if all ranks have those
+        self.view: Tensor | None = None  # of the merged rows, once torch has asked for them
         self._later = 0  # keys in all terms but the first
 
     def add(self, term: Gradient) -> None:
         self.is_merged = self.is_unscaled = self.is_averaged = self.is_due = False
+        self.view = None
         self._later += len(term.keys) + 1 if self.terms else 0
         self.terms.append(term)
         # Memory stays in proportion to the distinct keys, and time to the terms.
@@ -33,7 +37,7 @@ class Pending:
         return self.terms[0]
 
     def for_step(self) -> Gradient:
-        gradient = self.terms[0] if len(self.terms) == 1 else self.merged()
+        gradient = self._joined()
         gradient.largest = None  # its rows may have been changed since a refused step measured them
         self.is_due = False  # if the step refuses it, any zero_grad drops it
         return gradient
@@ -41,10 +45,11 @@ class Pending:
     def _joined(self) -> Gradient:
         if len(self.terms) == 1:
             return self.terms[0]
-        join = self.device.xp.concatenate
-        sums = [self.device.reduce_by_key(term) for term in self.terms]
+        xp = self.device.xp
+        terms = [t if t.sources is None else self.device.reduce_by_key(t) for t in self.terms]
+        counts = [xp.ones(len(t.keys), "int64") if t.counts is None else t.counts for t in terms]
         return Gradient(
-            join([term.keys for term in sums]),
-            join([term.rows for term in sums]),
-            counts=join([term.counts for term in sums]),
+            xp.concatenate([term.keys for term in terms]),
+            xp.concatenate([term.rows for term in terms]),
+            counts=xp.concatenate(counts),
         )

@@ -70,6 +70,8 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
             f"its rows are {loaded.dim} of {loaded.dtype}, and the module's are {table.dim} of "
             f"{table.dtype}; give the module the same dim and dtype"
         )
+    if getattr(table._store, "is_borrowed", False):
+        return _require_same_rows(table, loaded)
     rule, stored = table.optimizer, loaded.optimizer
     if isinstance(rule, SGD) and isinstance(stored, SGD) and not rule.momentum:
         rule = replace(rule, momentum=stored.momentum)  # which a scheduler may have given it
@@ -84,6 +86,21 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
         table._become(loaded)
     for evicted in evictions:
         table._report(evicted)
+
+
+def _require_same_rows(mapped: EmbeddingTable, loaded: EmbeddingTable) -> None:
+    """A read-only table takes its own state, so that the model around it can be loaded."""
+    if not (
+        (mapped._store.layout, len(mapped)) == (loaded._store.layout, len(loaded))
+        and all(
+            mapped.has_key(keys).all() and np.array_equal(mapped[keys], rows, equal_nan=True)
+            for keys, rows in loaded.iter_batches()
+        )
+    ):
+        raise ValueError(
+            "it has other rows than the module's table, which was loaded with mmap=True and is "
+            "read-only; set module.table = module.table.copy() first"
+        )
 
 
 @contextmanager

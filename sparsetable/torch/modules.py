@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +13,7 @@ from sparsetable._arrays import as_tensor
 from sparsetable._bags import as_bags
 from sparsetable._checks import instance_of, one_of
 from sparsetable._store.base import Array
+from sparsetable._store.local import LocalStore
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
 from sparsetable.torch import _state
@@ -23,12 +24,14 @@ from sparsetable.torch._functions import learning_lookup, learning_pool, pool
 # What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
 _IGNORED = ("sparse", "norm_type")
 _UNSUPPORTED = ("max_norm", "scale_grad_by_freq")
+_INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 class TableModule(nn.Module):
     """What Embedding and EmbeddingBag share: a table, as a part of a model."""
 
     anchor: Anchor
+    _parameters: dict[str, Any]  # forward finds the anchor here, quicker than by its attribute
 
     def __init__(self, *dim: Any, table: EmbeddingTable | None = None, **settings: Any) -> None:
         super().__init__()
@@ -53,6 +56,7 @@ class TableModule(nn.Module):
 
     @property
     def table(self) -> EmbeddingTable:
+        """The table that holds the rows. After assigning another, make a new SparseOptimizer."""
         return self.anchor.table
 
     @table.setter
@@ -62,13 +66,16 @@ class TableModule(nn.Module):
 
     @property
     def embedding_dim(self) -> int | tuple[int, ...]:
+        """The width of a row, or its shape."""
         return self.table.dim
 
     @property
     def padding_idx(self) -> int | None:
+        """The key that reads as zeros and never trains, if there is one."""
         return self.table.padding_key
 
     def extra_repr(self) -> str:
+        """The table, for printing a model."""
         return repr(self.table)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -79,11 +86,11 @@ class TableModule(nn.Module):
             if anchor.pending is not None:
                 raise RuntimeError("step or zero_grad before moving a table to another device")
             self.table._become(self.table.to(data.device))
-        elif data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
-            warnings.warn(
-                "share_memory() does not share a table's rows: each process would train its own "
-                "copy. Use DistributedDataParallel or a ShardedTable.",
-                stacklevel=2,
+        elif data.is_cpu and data.is_shared() and self._trains_here():  # type: ignore[no-untyped-call]
+            raise RuntimeError(
+                "share_memory() cannot share a table's rows: each process would train its own "
+                "copy. Use DistributedDataParallel or a ShardedTable; or, only to read the rows, "
+                "freeze the module first with requires_grad_(False)."
             )
         if (data.device, data.dtype) != (anchor.device, anchor.dtype):
             anchor.convert(data)
@@ -93,10 +100,14 @@ class TableModule(nn.Module):
         finally:
             self._parameters["anchor"] = anchor
 
+    def _trains_here(self) -> bool:
+        return self.anchor.requires_grad and isinstance(self.table._store, LocalStore)
+
     def _replicate_for_data_parallel(self) -> Self:
         raise RuntimeError("nn.DataParallel cannot copy a table; use DistributedDataParallel")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        self.anchor.check_lineage()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "anchor"]
         destination.update({prefix + name: v for name, v in _state.to_entries(self.table).items()})
@@ -126,6 +137,8 @@ class TableModule(nn.Module):
             return
         try:
             _state.load_entries(self.table, entries)
+            if self.anchor.lineage is not None:
+                self.anchor.lineage.restart(self.anchor._version)
         except KeyError as error:
             error_msgs.append(f'the table at "{prefix}" cannot be loaded: it lacks {error}')
         except (TypeError, ValueError) as error:
@@ -145,7 +158,7 @@ class Embedding(TableModule):
         if _is_jagged(input):
             rows = Embedding.forward(self, input.values())
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
-        anchor, keys = self.anchor, _keys_of(input)
+        anchor, keys = self._parameters["anchor"], _keys_of(input)
         if anchor.is_learning():
             return _as_dtype_of(anchor, learning_lookup(anchor, keys))
         return _as_dtype_of(anchor, to_tensor(anchor.table.lookup(keys)))
@@ -167,12 +180,13 @@ class EmbeddingBag(TableModule):
         self.mode, self.include_last_offset = mode, include_last_offset
 
     def extra_repr(self) -> str:
+        """The table and the mode, for printing a model."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
     @uncompiled
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """A row for each bag: each row of a 2-D `input`, or the flat keys from each offset on."""
-        anchor, weights = self.anchor, per_sample_weights
+        anchor, weights = self._parameters["anchor"], per_sample_weights
         if _is_jagged(input):
             if offsets is not None or input.lengths() is not None:
                 raise ValueError("a nested input must be contiguous, and takes no offsets")
@@ -191,12 +205,16 @@ class EmbeddingBag(TableModule):
         """Torch's offsets as a table's, which always have the last."""
         if offsets is None and keys.ndim == 1:
             raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
-        if offsets is None or self.include_last_offset:
+        if offsets is None:
+            return None
+        offsets = _keys_of(offsets, "offsets")
+        if self.include_last_offset:
             return offsets
-        offsets = as_keys(offsets, name="offsets")
         if offsets.ndim != 1:
             raise ValueError(f"offsets must be flat, got shape {offsets.shape}")
-        return self.table._store.device.xp.append(offsets, keys.size)
+        closed = np.empty_like(offsets, shape=len(offsets) + 1)
+        closed[:-1], closed[-1] = offsets, keys.size
+        return closed
 
 
 def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable:
@@ -218,15 +236,15 @@ def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable
     return EmbeddingTable(*dim, **{name: v for name, v in settings.items() if name not in _IGNORED})
 
 
-def _keys_of(input: Any) -> Array:
+def _keys_of(input: Any, name: str = "keys") -> Array:
     if torch._C._get_tracing_state():
         raise RuntimeError("a trace would take these rows for constants; trace the later layers")
-    is_plain = type(input) is Tensor and input.dtype is torch.int64 and input.is_cpu
-    return as_keys(input.numpy() if is_plain else input)
+    is_plain = type(input) is Tensor and input.dtype in _INDEX_DTYPES and input.is_cpu
+    return as_keys(input.numpy() if is_plain else input, name=name)
 
 
 def _is_jagged(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout == torch.jagged
+    return type(value) is not Tensor and getattr(value, "layout", None) is torch.jagged
 
 
 def _as_dtype_of(anchor: Anchor, rows: Tensor) -> Tensor:

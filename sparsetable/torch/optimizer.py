@@ -1,7 +1,7 @@
 """SparseOptimizer: one torch optimizer for a model's tables and, if given, its dense parameters."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.optim import LBFGS, Optimizer
 
 from sparsetable._checks import instance_of
 from sparsetable._store.base import Gradient
+from sparsetable._store.signals import uninterrupted
 from sparsetable.torch._anchor import CLOCK
 from sparsetable.torch._bridge import uncompiled
 from sparsetable.torch._foreign import install_hooks, is_observed
@@ -51,6 +52,7 @@ class SparseOptimizer(Optimizer):
     @property
     @uncompiled
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Those of `dense`, and then one for each table."""
         for group in self._groups:
             group.agree()  # schedulers come here before they read a rate, and after they set one
         return self._param_groups()
@@ -65,12 +67,14 @@ class SparseOptimizer(Optimizer):
         return self.dense.state if self.dense else defaultdict(dict)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Give `dense` more parameters."""
         if self.dense is None:
             raise TypeError("only a dense optimizer can take parameters; pass one as dense=")
         self.dense.add_param_group(param_group)
 
     @uncompiled
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the rows' gradients, and clear the dense ones."""
         for group in self._groups:
             group.anchor.pending = None
         if self.dense is not None:
@@ -90,7 +94,8 @@ class SparseOptimizer(Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every table once, and the dense parameters.
 
-        If a table refuses its gradient, with FloatingPointError, nothing has moved.
+        If a table refuses its gradient, with FloatingPointError, nothing has moved. If the step of
+        `dense` raises, no row has.
         """
         # Torch's wrapper, for hooks and the profiler, costs as much as a small batch's update.
         return _observed_step(self, closure) if is_observed(self) else self._step(closure)
@@ -114,16 +119,27 @@ class SparseOptimizer(Optimizer):
                 except FloatingPointError as error:
                     error.add_note(f"The table is that of {group.name}.")
                     raise
+        with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
+            if self.dense is not None:
+                self._step_dense(self.dense)  # first, since it cannot be checked beforehand
+            if replicas is not None:
+                replicas.wait()
+            for group, gradient in steps:
+                group.apply(gradient if replicas is None else replicas.share(group, gradient))
         if replicas is not None:
             replicas.wait()
-        for group, gradient in steps:
-            group.table._apply(gradient if replicas is None else replicas.share(group, gradient))
-            group.anchor.pending = None
-        if replicas is not None:
-            replicas.wait()
-        if self.dense is not None:
-            self.dense.step()
         return loss
+
+    def _step_dense(self, dense: Optimizer) -> None:
+        """Out of its sight, the rows' gradients are as they were even if it fails."""
+        held = [(group.anchor, group.anchor.pending) for group in self._groups]
+        try:
+            for anchor, _ in held:
+                anchor.pending = None
+            dense.step()
+        finally:
+            for anchor, pending in held:
+                anchor.pending, anchor.is_hidden = pending, False
 
     def _gradients(self) -> list[tuple[TableGroup, Gradient]]:
         steps = []
@@ -143,11 +159,21 @@ class SparseOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """That of `dense`, and each table's settings. The rows' state is in the model's."""
+        for before in self._optimizer_state_dict_pre_hooks.values():
+            before(self)
         dense = self.dense.state_dict() if self.dense else {"state": {}, "param_groups": []}
-        return {**dense, "tables": [group.state_dict() for group in self._groups]}
+        state = {**dense, "tables": [group.state_dict() for group in self._groups]}
+        return self._through(self._optimizer_state_dict_post_hooks, state)
+
+    def _through(self, hooks: Mapping[int, Any], state: dict[str, Any]) -> dict[str, Any]:
+        for hook in hooks.values():
+            if (result := hook(self, state)) is not None:
+                state = result
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        dense = dict(state_dict)
+        """Take what `state_dict` gave. If it is for another model, nothing changes."""
+        dense = dict(self._through(self._optimizer_load_state_dict_pre_hooks, dict(state_dict)))
         tables = dense.pop("tables", [])
         if len(tables) != len(self._groups) or bool(dense["param_groups"]) != bool(self.dense):
             raise ValueError(
@@ -161,6 +187,8 @@ class SparseOptimizer(Optimizer):
             self.dense.load_state_dict(dense)
         for group, settings in zip(self._groups, tables, strict=True):
             group.load_state_dict(settings)
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._replicas is not None:

@@ -1,13 +1,15 @@
 """Each habit of a training loop gives what it gives with nn.Embedding."""
 
+import copy
 import gc
+import signal
 import tracemalloc
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from torch.optim import lr_scheduler
+from torch.optim import lr_scheduler, swa_utils
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.checkpoint import checkpoint
 
@@ -357,6 +359,29 @@ def test_a_gradient_penalty_trains_the_rows():
     Twins().run(loop)
 
 
+@pytest.mark.parametrize("passes", [1, 3])
+def test_backward_with_inputs_reaches_the_rows_only_if_they_are_named(passes):
+    def loop(model, optimizer, ids):
+        for step in range(passes):
+            loss_of(model, ids(draw(step))).backward(inputs=list(model.layer.parameters()))
+            loss_of(model, ids(draw(step + 5))).backward(inputs=[model.head.weight])
+        optimizer.step()
+
+    Twins().run(loop)
+
+
+def test_a_gradient_that_was_read_in_inference_mode_can_be_clipped():
+    def loop(model, optimizer, ids):
+        loss_of(model, ids(draw(0))).backward()
+        with torch.inference_mode():
+            norms = [p.grad.norm().item() for p in model.parameters()]
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        return norms
+
+    Twins().run(loop, rtol=1e-5, atol=1e-6)
+
+
 def test_autograd_grad_and_a_failed_backward_leave_nothing_pending():
     model = new_net()
     grads = torch.autograd.grad(loss_of(model, KEYS), list(model.parameters()))
@@ -383,6 +408,102 @@ def test_a_bad_gradient_in_one_table_moves_nothing(bad):
     model.bad.layer.anchor.grad.nan_to_num_(0, 0)
     optimizer.step()
     assert (model.good.layer.table.step, model.bad.layer.table.step) == (1, 1)
+
+
+def fail(*_):
+    raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("then", ["retry", "skip"])
+def test_a_dense_step_that_fails_moves_no_row(then):
+    def loop(model, optimizer, ids):
+        loss_of(model, ids(draw(0))).backward()
+        dense = getattr(optimizer, "dense", optimizer)
+        with dense.register_step_pre_hook(fail), pytest.raises(ZeroDivisionError):
+            optimizer.step()
+        assert twins.table.step == (model is twins.theirs)
+        if then == "skip":
+            model.zero_grad()
+            loss_of(model, ids(draw(1))).backward()
+        optimizer.step()
+
+    twins = Twins()
+    twins.run(loop)
+
+
+def test_a_batch_that_is_skipped_after_a_failed_step_of_another_optimizer_is_dropped():
+    model, optimizer = with_optimizer(new_net())
+    loss_of(model, KEYS[:5]).backward()
+    with optimizer.dense.register_step_pre_hook(fail), pytest.raises(ZeroDivisionError):
+        optimizer.dense.step()
+    model.zero_grad()
+    loss_of(model, KEYS[5:7]).backward()
+    optimizer.step()
+    assert len(model.layer.table) == 2
+
+
+def test_a_gradient_is_not_applied_again_after_on_evict_failed():
+    model, optimizer = with_optimizer(new_net(max_rows=2, on_evict=fail))
+    with pytest.raises(ZeroDivisionError):
+        fit(model, optimizer, 1)
+    optimizer.step()
+    assert model.layer.table.step == 1
+
+
+def test_an_interrupt_waits_until_every_table_has_stepped():
+    model, optimizer = with_optimizer(nn.ModuleList([new_net(), new_net()]))
+    optimizer.dense.register_step_post_hook(lambda *_: signal.raise_signal(signal.SIGINT))
+    sum(loss_of(net, KEYS) for net in model).backward()
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    assert [net.layer.table.step for net in model] == [1, 1]
+
+
+def by_data(average, model):
+    for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
+        ours.data.mul_(0.9).add_(theirs.data, alpha=0.1)
+
+
+def by_assignment(average, model):
+    for ours, theirs in zip(average.parameters(), model.parameters(), strict=True):
+        ours.data = 0.9 * ours.data + 0.1 * theirs.data
+
+
+@pytest.mark.parametrize("remedy", ["share", "load", "set"])
+@pytest.mark.parametrize(
+    "update", [swa_utils.AveragedModel.update_parameters, by_data, by_assignment]
+)
+def test_an_average_of_parameters_is_refused_until_it_has_the_rows(update, remedy):
+    model, optimizer = with_optimizer(new_net())
+    average = swa_utils.AveragedModel(model)
+    for step in range(3):
+        update(average, fit(model, optimizer, [step]))
+    for use in lambda: average(KEYS), average.state_dict:
+        with pytest.raises(RuntimeError, match="rows are not parameters"):
+            use()
+    layer, table = average.module.layer, model.layer.table
+    if remedy == "share":
+        layer.table = table
+    elif remedy == "load":
+        layer.load_state_dict(model.layer.state_dict())
+    else:
+        layer.table.set(table.keys(), table.values())
+    update(average, model)
+    assert torch.equal(layer(KEYS), model.layer(KEYS))
+
+
+def test_copies_that_are_no_average_go_their_own_way():
+    model, optimizer = with_optimizer(new_net())
+    snapshot, trained = copy.deepcopy(model).double(), copy.deepcopy(model)
+    with torch.inference_mode():
+        served = copy.deepcopy(model)
+    before = model.layer(KEYS)
+    fit(model, optimizer, 1)
+    for parameter in trained.parameters():
+        nn.init.normal_(parameter)
+    assert fit(*with_optimizer(trained), 1).layer.table.step == 1
+    assert torch.equal(snapshot.layer(KEYS), before.double())
+    assert torch.equal(served.layer(KEYS), before)
 
 
 @pytest.mark.parametrize("clear", [False, True])

@@ -192,6 +192,25 @@ def test_a_large_gradient_may_have_any_strides(use):
     Twins().run(loop)
 
 
+@pytest.mark.parametrize("size", [5, 5000])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda rows: rows.gather(0, torch.ones(2, WIDTH, dtype=torch.int64), sparse_grad=True),
+        torch.sgn,  # whose gradient is zeros that have no memory
+    ],
+)
+def test_a_gradient_may_be_sparse_or_have_no_storage(use, size):
+    def loop(model, optimizer, ids):
+        keys = ids(draw(0, (size,)))
+        (use(model.layer(keys)).sum() + loss_of(model, keys)).backward()
+        optimizer.step()
+
+    twins = Twins()
+    twins.theirs.layer.register_forward_hook(lambda *hook: hook[2].to_sparse().to_dense())
+    twins.run(loop)
+
+
 def test_a_result_may_be_changed_in_place():
     def loop(model, optimizer, ids):
         model.head(model.layer(ids(draw(0))).mul_(2).relu_()).sum().backward()
@@ -261,9 +280,12 @@ def test_misuse_is_refused_with_its_cause(call, error, message):
         call()
 
 
-def test_sharing_memory_says_that_rows_are_not_shared():
-    with pytest.warns(UserWarning, match="does not share"):
-        new_net().share_memory()
+def test_sharing_memory_is_refused_unless_the_rows_are_only_read():
+    model = new_net()
+    with pytest.raises(RuntimeError, match="cannot share"):
+        model.share_memory()
+    model.layer.requires_grad_(False)
+    assert model.share_memory().head.weight.is_shared()
 
 
 def test_only_the_adapter_needs_torch():

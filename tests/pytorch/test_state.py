@@ -91,6 +91,47 @@ def test_an_optimizer_refuses_the_rates_of_another_kind():
     assert target.state_dict() == before
 
 
+def test_the_optimizers_state_dict_hooks_run_as_in_torch():
+    def calls(optimizer):
+        seen = []
+        optimizer.register_state_dict_pre_hook(lambda _: seen.append("saving"))
+        optimizer.register_state_dict_post_hook(lambda _, state: {"wrapped": state})
+        optimizer.register_state_dict_post_hook(lambda _, state: seen.append(list(state)))
+        optimizer.register_load_state_dict_pre_hook(lambda _, state: state.pop("wrapped"))
+        optimizer.register_load_state_dict_post_hook(
+            lambda o: seen.append(o.param_groups[-1]["lr"])
+        )
+        state = optimizer.state_dict()
+        optimizer.param_groups[-1]["lr"] = 7
+        optimizer.load_state_dict(state)
+        return seen, list(state)
+
+    assert calls(with_optimizer(new_net())[1]) == calls(with_optimizer(new_net())[1].dense)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("change", ["value", "key", "fewer keys", "seed"])
+def test_a_mapped_table_takes_only_its_own_state_and_stays_mapped(tmp_path, change, dtype):
+    def table(keys, values, seed=0):
+        rows = torch.tensor(values)[:, None]
+        return Embedding.from_pretrained(keys, rows, seed=seed, dtype=dtype).table
+
+    table([1, 2], [1.0, 0.0]).save(tmp_path)
+    layer = Embedding(table=st.load(tmp_path, mmap=True))
+    layer.load_state_dict(Embedding(table=table([2, 1], [0.0, 1.0])).state_dict())
+    other = {
+        "value": table([1, 2], [1.0, 2.0]),
+        "key": table([1, 3], [1.0, 0.0]),
+        "fewer keys": table([1], [1.0]),
+        "seed": table([1, 2], [1.0, 0.0], seed=1),
+    }[change]
+    with pytest.raises(RuntimeError, match="mmap=True"):
+        layer.load_state_dict(Embedding(table=other).state_dict())
+    with pytest.raises(ValueError, match="read-only"):
+        layer.table.set(1, 5)
+    assert layer.table.refresh() is False
+
+
 def test_a_held_optimizer_controls_its_table_after_loads_which_restore_its_rate():
     model, optimizer = with_optimizer(new_net(st.optim.SGD(0.5)))
     table, saved = model.layer.table, optimizer.state_dict()
