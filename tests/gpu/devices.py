@@ -24,8 +24,9 @@ def open_gpu(kind):
     cupy = pytest.importorskip("cupy")
     if has_gpu() != (kind == "cuda"):
         pytest.skip("needs an NVIDIA GPU" if kind == "cuda" else "a real GPU takes its place")
-    # Not the current device, so that a call which forgets to switch to its own fails.
-    return ("cuda:0", cupy) if kind == "cuda" else ("cuda:1", _emulate())
+    # The last device, so that a call which forgets to switch to its own fails.
+    xp = cupy if kind == "cuda" else _emulate()
+    return f"cuda:{xp.cuda.runtime.getDeviceCount() - 1}", xp
 
 
 @cache
