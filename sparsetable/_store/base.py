@@ -147,8 +147,8 @@ class Device(ABC):
     def new_store(self, layout: Layout) -> LocalStore: ...
 
     @abstractmethod
-    def active(self) -> AbstractContextManager[None]:
-        """Inside this, array operations run on this device. Only `asarray` works without."""
+    def active(self, for_torch: bool = False) -> AbstractContextManager[None]:
+        """Inside this, array operations run on this device; `for_torch`, on torch's stream."""
 
     @abstractmethod
     def asarray(self, array: Any) -> Array:

@@ -66,8 +66,7 @@ class Anchor(nn.Parameter):
         if (anchor := _ANCHORS.get(id(table))) is not None:
             return anchor
         if data is None:
-            store = table._store
-            data = to_tensor(store.device.xp.zeros(1, store.layout.read_dtype)).clone()
+            data = _zeros(table, 1)
         anchor = _ANCHORS[id(table)] = cls(data, requires_grad)
         anchor.table, anchor._one = table, torch.ones_like(data)
         anchor.progress = SimpleNamespace(steps=0)
@@ -104,10 +103,10 @@ class Anchor(nn.Parameter):
         pending = self.pending
         if pending.view is None:
             rows = pending.merged().rows
-            if not len(rows):  # torch takes no maximum of nothing
-                rows = pending.device.xp.zeros((1, rows.shape[1]), rows.dtype)
             with torch.inference_mode(False):  # it may be changed after that mode has ended
-                pending.view = RowGradient.of(to_tensor(rows), self)
+                # Torch takes no maximum of nothing.
+                tensor = to_tensor(rows) if len(rows) else _zeros(self.table, 1, rows.shape[1])
+                pending.view = RowGradient.of(tensor, self)
         return pending.view
 
     @grad.setter
@@ -183,10 +182,11 @@ class Anchor(nn.Parameter):
     @uncompiled
     def _keep(self, grad: Tensor, to_term: _ToTerm) -> None:
         table = self.table
-        term = table._without_padding(to_term(to_private_array(grad, table._store.device)))
+        with (device := table._store.device).active(for_torch=True):
+            term = table._without_padding(to_term(to_private_array(grad, device)))
         if not self._hooks:
             return self._accumulate(term)
-        self._unhooked = self._unhooked or Pending(table._store.device)
+        self._unhooked = self._unhooked or Pending(device)
         self._unhooked.add(term)
         after_backward(self.run_hooks)  # which is after the pass's other terms
 
@@ -216,6 +216,11 @@ class Anchor(nn.Parameter):
                     "model, or freeze the module with requires_grad_(False).",
                     stacklevel=1,
                 )
+
+
+def _zeros(table: EmbeddingTable, *shape: int) -> Tensor:
+    with (device := table._store.device).active(for_torch=True):
+        return to_tensor(device.xp.zeros(shape, table._store.layout.read_dtype)).clone()
 
 
 class RowGradient(Tensor):

@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.dlpack import from_dlpack
 
 from sparsetable._arrays import BFLOAT16
+from sparsetable._store import CPU
 from sparsetable._store.base import Array, Device
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -54,7 +55,7 @@ def to_private_array(tensor: Tensor, device: Device) -> Array:
     if tensor.is_sparse:
         tensor = tensor.to_dense()
     if tensor.nbytes <= _SMALL_BYTES:
-        return (tensor.numpy(force=True) if tensor.is_cpu else device.asarray(tensor)).copy()
+        return (tensor.numpy(force=True) if device is CPU else device.asarray(tensor)).copy()
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())
     if tensor[once].shape != tensor.shape:  # broadcast, as the gradient of a sum is
         return device.xp.broadcast_to(device.asarray(tensor[once].clone()), tensor.shape)

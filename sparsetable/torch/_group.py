@@ -94,12 +94,22 @@ class TableGroup:
                 raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
         return self.anchor.pending
 
+    def check(self, gradient: Gradient) -> None:
+        """Raise if the table would refuse `gradient`."""
+        try:
+            with self.table._store.device.active(for_torch=True):
+                self.table._check(gradient)
+        except FloatingPointError as error:
+            error.add_note(f"The table is that of {self.name}.")
+            raise
+
     def apply(self, gradient: Gradient) -> None:
         """Step the table. Unless it refuses the gradient, that is used up, whatever else fails."""
         anchor = self.anchor
         pending, anchor.pending = anchor.pending, None
         try:
-            self.table._apply(gradient)
+            with self.table._store.device.active(for_torch=True):
+                self.table._apply(gradient)
         except FloatingPointError:
             anchor.pending = pending
             raise

@@ -32,7 +32,8 @@ class Pending:
     def merged(self) -> Gradient:
         """One row and count for each key, in order of first appearance. They may be changed."""
         if not self.is_merged:
-            self.terms = [self.device.reduce_by_key(self._joined())]
+            with self.device.active(for_torch=True):
+                self.terms = [self.device.reduce_by_key(self._joined())]
             self.is_merged, self._later = True, 0
         return self.terms[0]
 
@@ -45,11 +46,12 @@ class Pending:
     def _joined(self) -> Gradient:
         if len(self.terms) == 1:
             return self.terms[0]
-        xp = self.device.xp
-        terms = [t if t.sources is None else self.device.reduce_by_key(t) for t in self.terms]
-        counts = [xp.ones(len(t.keys), "int64") if t.counts is None else t.counts for t in terms]
-        return Gradient(
-            xp.concatenate([term.keys for term in terms]),
-            xp.concatenate([term.rows for term in terms]),
-            counts=xp.concatenate(counts),
-        )
+        xp, merge = self.device.xp, self.device.reduce_by_key
+        with self.device.active(for_torch=True):
+            terms = [term if term.sources is None else merge(term) for term in self.terms]
+            counts = [xp.ones(len(t.keys), "i8") if t.counts is None else t.counts for t in terms]
+            return Gradient(
+                xp.concatenate([term.keys for term in terms]),
+                xp.concatenate([term.rows for term in terms]),
+                counts=xp.concatenate(counts),
+            )

@@ -96,7 +96,8 @@ class Replicas:
         all_sizes = torch.stack(self._gather(torch.tensor(sizes), [len(sizes)] * self.size))
         for group, pending, each in zip(self.groups, pendings, all_sizes.T.tolist(), strict=True):
             if max(each) >= 0:
-                group.anchor.pending = self._averaged(group, pending, [max(n, 0) for n in each])
+                with group.table._store.device.active(for_torch=True):
+                    group.anchor.pending = self._averaged(group, pending, [max(n, 0) for n in each])
 
     def catch_up(self) -> None:
         """Average what came under no_sync, or by a way round the wrapper, on any rank."""

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from sparsetable._arrays import as_tensor
 from sparsetable._bags import as_bags
 from sparsetable._checks import instance_of, one_of
-from sparsetable._store.base import Array
+from sparsetable._store import CPU
+from sparsetable._store.base import Array, Device
 from sparsetable._store.local import LocalStore
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
@@ -61,8 +62,8 @@ class TableModule(nn.Module):
 
     @table.setter
     def table(self, table: EmbeddingTable) -> None:
-        data, requires_grad = self.anchor.data.clone(), self.anchor.requires_grad
-        self.anchor = Anchor.of(instance_of("table", table, EmbeddingTable), data, requires_grad)
+        data = self.anchor.data.to(instance_of("table", table, EmbeddingTable).device, copy=True)
+        self.anchor = Anchor.of(table, data, self.anchor.requires_grad)
 
     @property
     def embedding_dim(self) -> int | tuple[int, ...]:
@@ -85,7 +86,8 @@ class TableModule(nn.Module):
         if data.device != anchor.device:
             if anchor.pending is not None:
                 raise RuntimeError("step or zero_grad before moving a table to another device")
-            self.table._become(self.table.to(data.device))
+            with _state.keeping_optimizer(self.table):
+                self.table._move(data.device)
         elif data.is_cpu and data.is_shared() and self._trains_here():  # type: ignore[no-untyped-call]
             raise RuntimeError(
                 "share_memory() cannot share a table's rows: each process would train its own "
@@ -158,10 +160,12 @@ class Embedding(TableModule):
         if _is_jagged(input):
             rows = Embedding.forward(self, input.values())
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
-        anchor, keys = self._parameters["anchor"], _keys_of(input)
-        if anchor.is_learning():
-            return _as_dtype_of(anchor, learning_lookup(anchor, keys))
-        return _as_dtype_of(anchor, to_tensor(anchor.table.lookup(keys)))
+        anchor = self._parameters["anchor"]
+        with (device := anchor.table._store.device).active(for_torch=True):
+            keys = _keys_of(input, device)
+            if anchor.is_learning():
+                return _as_dtype_of(anchor, learning_lookup(anchor, keys))
+            return _as_dtype_of(anchor, to_tensor(anchor.table.lookup(keys)))
 
 
 class EmbeddingBag(TableModule):
@@ -186,14 +190,19 @@ class EmbeddingBag(TableModule):
     @uncompiled
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """A row for each bag: each row of a 2-D `input`, or the flat keys from each offset on."""
-        anchor, weights = self._parameters["anchor"], per_sample_weights
+        anchor = self._parameters["anchor"]
+        with anchor.table._store.device.active(for_torch=True):
+            return self._pooled(anchor, input, offsets, per_sample_weights)
+
+    def _pooled(self, anchor: Anchor, input: Any, offsets: Any, weights: Any) -> Tensor:
+        device = anchor.table._store.device
         if _is_jagged(input):
             if offsets is not None or input.lengths() is not None:
                 raise ValueError("a nested input must be contiguous, and takes no offsets")
-            keys, offsets = as_keys(input.values()), input.offsets()
+            keys, offsets = as_keys(input.values(), device), input.offsets()
             weights = weights.values() if _is_jagged(weights) else weights
         else:
-            keys = _keys_of(input)
+            keys = _keys_of(input, device)
             offsets = self._closed(offsets, keys)
         bags = as_bags(anchor.table._store, keys, offsets, self.mode, weights)
         learned = weights if isinstance(weights, Tensor) and weights.requires_grad else None
@@ -207,7 +216,7 @@ class EmbeddingBag(TableModule):
             raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
         if offsets is None:
             return None
-        offsets = _keys_of(offsets, "offsets")
+        offsets = _keys_of(offsets, CPU, "offsets")
         if self.include_last_offset:
             return offsets
         if offsets.ndim != 1:
@@ -236,11 +245,11 @@ def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable
     return EmbeddingTable(*dim, **{name: v for name, v in settings.items() if name not in _IGNORED})
 
 
-def _keys_of(input: Any, name: str = "keys") -> Array:
+def _keys_of(input: Any, device: Device, name: str = "keys") -> Array:
     if torch._C._get_tracing_state():
         raise RuntimeError("a trace would take these rows for constants; trace the later layers")
     is_plain = type(input) is Tensor and input.dtype in _INDEX_DTYPES and input.is_cpu
-    return as_keys(input.numpy() if is_plain else input, name=name)
+    return as_keys(input.numpy() if is_plain else input, device, name)
 
 
 def _is_jagged(value: Any) -> bool:

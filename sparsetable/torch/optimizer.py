@@ -114,11 +114,7 @@ class SparseOptimizer(Optimizer):
         steps = self._gradients()
         if self.dense is not None or replicas is not None or len(steps) > 1:
             for group, gradient in steps:
-                try:
-                    group.table._check(gradient)
-                except FloatingPointError as error:
-                    error.add_note(f"The table is that of {group.name}.")
-                    raise
+                group.check(gradient)
         with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
             if self.dense is not None:
                 self._step_dense(self.dense)  # first, since it cannot be checked beforehand

@@ -126,7 +126,7 @@ def test_checkpoints_cross_between_devices(gpu, small_pages, tmp_path, direction
         assert replica.refresh()
         assert contents(replica) == contents(source)
     assert st.io.info(tmp_path)["deltas"] == 3
-    source.save(tmp_path)
+    train(source, [25]).save(tmp_path)
     assert replica.refresh()
     resumed = SeenFromTheHost(st.load(tmp_path, device=device))
     tables = [contents(train(table, [30])) for table in (source, replica, resumed)]
@@ -186,7 +186,7 @@ def test_work_is_ordered_with_torchs_stream(emulated, monkeypatch):
     table.lookup([1])
     assert (ours.after[theirs], theirs.after[ours]) == (5, ours.after[ours])
     before = ours.after[ours]
-    with get_device(emulated.name).following_torch():
+    with get_device(emulated.name).active(for_torch=True):
         table.lookup([1])
     assert theirs.after[theirs] > 5
     assert ours.after[ours] == before

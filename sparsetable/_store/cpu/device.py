@@ -11,6 +11,8 @@ from sparsetable._store.base import Array, Device, Gradient, Layout, widened
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.cpu.store import CpuStore
 
+_ALWAYS = nullcontext()
+
 
 class Cpu(Device):
     name = "cpu"
@@ -19,8 +21,8 @@ class Cpu(Device):
     def new_store(self, layout: Layout) -> CpuStore:
         return CpuStore(layout, self)
 
-    def active(self) -> nullcontext[None]:
-        return nullcontext()
+    def active(self, for_torch: bool = False) -> nullcontext[None]:
+        return _ALWAYS
 
     def asarray(self, array: Any) -> Array:
         if type(array) is np.ndarray:

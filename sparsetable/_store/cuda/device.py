@@ -27,23 +27,20 @@ class Gpu(Device):
             return GpuStore(layout, self)
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        """Work goes to CuPy's current stream. If torch's is another, each waits for the other."""
+    def active(self, for_torch: bool = False) -> Iterator[None]:
         with cupy.cuda.Device(self.number):
             ours, theirs = cupy.cuda.get_current_stream(), self._torch_stream()
             if theirs is None or theirs.ptr == ours.ptr:
                 yield
-                return
-            ours.wait_event(theirs.record())
-            try:
-                yield
-            finally:
-                theirs.wait_event(ours.record())
-
-    @contextmanager
-    def following_torch(self) -> Iterator[None]:
-        with cupy.cuda.Device(self.number), self._torch_stream() or cupy.cuda.get_current_stream():
-            yield
+            elif for_torch:
+                with theirs:
+                    yield
+            else:  # the caller may mean either, and each library reuses memory in its own order
+                ours.wait_event(theirs.record())
+                try:
+                    yield
+                finally:
+                    theirs.wait_event(ours.record())
 
     def _torch_stream(self) -> Any:
         torch = sys.modules.get("torch")
@@ -94,8 +91,10 @@ class Gpu(Device):
 
     def reduce_by_key(self, terms: Gradient, sort: bool = False) -> Gradient:
         with self.active():
-            groups, rows = Groups(terms.keys), terms.rows
-            rows = rows.astype(widened(rows.dtype), copy=False)
+            groups, rows = (
+                Groups(terms.keys),
+                terms.rows.astype(widened(terms.rows.dtype), copy=False),
+            )
             sums = groups.sums(Gradient(terms.keys, rows, terms.sources, terms.weights))
             keys, counts = groups.keys, groups.counts(terms.counts)
             if sort:

@@ -355,5 +355,5 @@ class GpuStore(LocalStore):
             ours, theirs = dict(vars(self)), dict(vars(other))
             removals = self.removals + self._memory.size + 1
             vars(self).update(theirs, lock=self.lock, removals=removals, version=self.version + 1)
-            vars(other).update(ours, lock=other.lock)
+            vars(other).update(ours, lock=other.lock, step=self.step)
         self.changes.forget_all()

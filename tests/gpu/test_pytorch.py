@@ -1,0 +1,100 @@
+"""The layers on a GPU's table, beside the same on the CPU's.
+
+With the emulator, tensors stay on the CPU and share the emulated arrays' memory.
+"""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import sparsetable as st
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
+from tests.gpu.devices import has_gpu
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch with a GPU")
+
+
+@pytest.fixture
+def tensors_on(gpu, monkeypatch):
+    if not has_gpu():
+        monkeypatch.setattr(
+            "sparsetable.torch._bridge.from_dlpack", lambda a: torch.from_numpy(a.host)
+        )
+        return "cpu"
+    if not torch.cuda.is_available():
+        pytest.skip("needs torch with a GPU")
+    return gpu.name
+
+
+class Model(nn.Module):
+    def __init__(self, device, mode):
+        super().__init__()
+        settings = {"optimizer": st.optim.Adagrad(0.1), "seed": 1, "padding_key": 3}
+        self.items = Embedding(8, device=device, **settings)
+        self.bags = EmbeddingBag(8, device=device, mode=mode, **settings)
+        self.weights = nn.Parameter(torch.linspace(1, 2, 3000, device=self.items.anchor.device))
+
+    def forward(self, keys):
+        weights = None if self.bags.mode == "max" else self.weights
+        pooled = self.bags(keys, torch.tensor([0, 0, 7, 90], device=keys.device), weights)
+        return (self.items(keys).square().sum() + self.items(keys[:9]).sum()) * pooled.sin().mean()
+
+
+def trained(model, steps=3):
+    optimizer = SparseOptimizer(model, dense=torch.optim.SGD(model.parameters(), 0.1))
+    for step in range(steps):
+        optimizer.zero_grad()
+        keys = torch.arange(3000, device=model.weights.device) ** 2 % (50 + step)
+        model(keys).backward()
+        if step % 2:
+            optimizer.clip_grad_norm_(1.0)
+        optimizer.step()
+    return model
+
+
+def assert_alike(model, other):
+    assert_close(model.state_dict(), other.state_dict(), rtol=1e-3, atol=1e-4, check_device=False)
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_model_trains_as_on_the_cpu(gpu, tensors_on, mode):
+    here, there = trained(Model("cpu", mode)), trained(Model(gpu.name, mode))
+    assert there.items.table.device == gpu.name
+    assert there.items([1, 2]).device == torch.device(tensors_on)
+    assert_alike(there, here)
+    fresh = Model(gpu.name, mode)
+    fresh.load_state_dict(here.state_dict())
+    assert_alike(trained(fresh), trained(here))
+
+
+def test_a_table_moves_in_place(gpu):
+    table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), admit_after=2)
+    table[1] = 5
+    table.update([2], [[1, 1]])
+    table._move(gpu.name)
+    table.update([1, 2], [[1, 1], [0, 0]])
+    assert (table.device, table[1].tolist(), len(table)) == (gpu.name, [4, 4], 2)
+
+
+@needs_cuda
+def test_a_model_moves_and_trains_on_a_side_stream():
+    here, there = trained(Model("cpu", "sum")), trained(Model("cpu", "sum"))
+    table = there.items.table
+    there.cuda()
+    assert (there.items.table, table.device) == (table, str(there.weights.device))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        trained(there)
+    torch.cuda.synchronize()
+    assert_alike(there.cpu(), trained(here))
+
+
+@needs_cuda
+def test_a_table_takes_cuda_tensors_without_a_copy():
+    table, keys = st.SparseTable(2, dtype="bfloat16", device="cuda"), torch.arange(3).cuda()
+    rows = torch.rand(3, 2, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    table[keys] = rows
+    out = torch.empty_like(rows)
+    assert table.get(keys, out=out) is out
+    assert_close(out, rows)
