@@ -6,7 +6,7 @@ HEADERS := $(shell find sparsetable -name '*.h')
 DEV := .venv/dev.installed
 ASV := .venv/asv.machine
 
-.PHONY: demo test lint sanitize portable wheel-check soak scoreboard bench bench-check \
+.PHONY: demo test lint sanitize portable gpu-sanitize wheel-check soak scoreboard bench bench-check \
 	bench-compare bench-history clean
 .PRECIOUS: .venv/%.installed
 
@@ -26,13 +26,19 @@ lint: $(DEV)
 # The kernels' tests on another build (see setup.py), made in a copy of the tree.
 sanitize: RUN := ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
+sanitize: MORE := tests/gpu/test_operators.py tests/gpu/test_tables.py
 sanitize portable: $(DEV)
 	rm -rf build/$@ && mkdir -p build/$@
 	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/$@
 	cd build/$@ && SPARSETABLE_BUILD=$@ $(BIN)/python setup.py --quiet build_ext --inplace
 	cd build/$@ && $(RUN) $(BIN)/python -m pytest -q --capture=sys -m 'not measures_memory' \
-		-k 'not sharded' tests/contract tests/operators tests/checkpoints tests/test_concurrency.py \
-		tests/test_cpu.py tests/test_first_values.py tests/test_keys.py tests/test_misuse.py $(ARGS)
+		-k 'not sharded and not (contract and emulated)' tests/contract tests/operators \
+		tests/checkpoints tests/test_concurrency.py tests/test_cpu.py tests/test_first_values.py \
+		tests/test_keys.py tests/test_misuse.py $(MORE) $(ARGS)
+
+# Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
+gpu-sanitize: $(DEV)
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -q --timeout 0 -k 'gpu or cuda' $(ARGS)
 
 wheel-check: $(DEV)
 	$(BIN)/python -m tests.check_install $(or $(ARGS),$(PYTHON))

@@ -15,6 +15,7 @@ Table = TypeVar("Table", bound=st.SparseTable)
 
 SIZES = {"smoke": (4_096, 512), "quick": (1_000_000, 65_536), "full": (4_000_000, 65_536)}
 ROWS, BATCH = SIZES[os.environ.get("SPARSETABLE_BENCH", "full")]
+GPU_ROWS, GPU_BATCH, GPU_WIDTH = 4 * ROWS, 16 * BATCH, 128
 WIDTHS = [16, 64]
 DRAWS = ["uniform", "zipf"]
 BAG = 16
