@@ -22,17 +22,20 @@ def counter():
 
 @contextmanager
 def in_background(*jobs):
-    """Repeat each job on a thread of its own, and raise what any of them raised."""
+    """Repeat each job on a thread of its own. An error sets the event, and is raised at the end."""
     stop = threading.Event()
 
     def repeat(job):
-        while not stop.is_set():
-            job()
+        try:
+            while not stop.is_set():
+                job()
+        finally:
+            stop.set()
 
     with ThreadPoolExecutor(len(jobs)) as pool:
         futures = [pool.submit(repeat, job) for job in jobs]
         try:
-            yield
+            yield stop
         finally:
             stop.set()
     for future in futures:
@@ -100,6 +103,20 @@ def test_who_may_enter_together(held, admitted, wanted):
         inside = enters(getattr(lock, wanted))
         assert inside.wait(30 if wanted in admitted else 0.05) == (wanted in admitted)
     assert inside.wait(30)
+
+
+def test_no_reader_overtakes_a_waiting_writer():
+    lock, order = Lock(), []
+
+    def enter(mode):
+        with getattr(lock, mode):
+            order.append(mode)
+
+    with ThreadPoolExecutor(2) as pool, lock.reading:
+        pool.submit(enter, "writing")
+        assert any(not enters(lock.reading).wait(0.1) for _ in range(10_000))
+        pool.submit(enter, "reading")
+    assert order == ["writing", "reading"]
 
 
 def test_a_frozen_table_is_read_while_a_writer_waits():
