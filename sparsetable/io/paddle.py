@@ -2,8 +2,12 @@
 
 import math
 import os
+import secrets
+import shutil
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -36,18 +40,41 @@ def read_paddle(path: str | os.PathLike[str]) -> SelectedRows:
 
 
 def write_paddle(x: SelectedRows, path: str | os.PathLike[str]) -> None:
-    """Write a file that PaddlePaddle loads as a SelectedRows. No height is stored as 0."""
+    """Write a file that PaddlePaddle loads as a SelectedRows. No height is stored as 0.
+
+    A file that is there already is replaced only once the new one is whole.
+    """
     name = instance_of("x", x, SelectedRows).dtype.name
     if name not in _CODES:
         raise TypeError(f"Paddle's file cannot hold {name}; convert to one of {', '.join(_CODES)}")
     rows, value = (np.ascontiguousarray(x._device.to_host(a)) for a in (x.rows, x.value))
     sizes = (bytes([_SIZE_TAG]) + _varint(size) for size in value.shape)
     description = bytes([_DTYPE_TAG, _CODES[name]]) + b"".join(sizes)
-    with open(path, "wb") as file:
+    with _replacing(Path(path)) as file:
         file.write(struct.pack("<IQ", 0, len(rows)))
         file.write(_bytes_of(rows))
         file.write(struct.pack("<qIi", x.height or 0, 0, len(description)) + description)
         file.write(_bytes_of(value))
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():  # a pipe or a device
+        with open(path, "wb") as file:
+            yield file
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{secrets.token_hex(8)}.tmp")
+    try:
+        with open(draft, "xb") as file:
+            if path.exists():
+                shutil.copymode(path, draft)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _bytes_of(array: NDArray[Any]) -> memoryview:
