@@ -1,12 +1,14 @@
 """What keeps an EmbeddingTable bounded: admission, eviction and expiry, above any local store."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from sparsetable._store.base import MAX_COUNT, MAX_STEP, MAX_TICK, Array, Gradient, Layout, Rule
 from sparsetable._store.local import LocalStore
+from sparsetable._store.whole import WORKING_BYTES, Step, retry, whole
 
 SLACK = 32  # an eviction frees up to one row in this many, so that few calls need one
 WAITING_PER_ROW = 4
@@ -15,7 +17,7 @@ WRITES_PER_HALVING = 10  # for each row of max_rows
 # table that is only set and touched still knows which rows are recent.
 TICKS = 16
 _TICK = 2**32  # on the clock
-_WORKING_BYTES = 200  # for each key that is ranked and erased
+_HALVED_CLOCK = (MAX_TICK + 1) // 2 * _TICK
 
 _Result = TypeVar("_Result")
 
@@ -46,17 +48,24 @@ class Bounds:
         self.admitted = self.evicted = 0
         self.writes = 0  # since counts were last halved
         self.clock = 0  # since the last step
+        self.reports = False  # whether a call leaves the rows that it evicted in `gone`
+        self.gone: Evicted | None = None
+
+    # ---- Writes
 
     def apply(self, gradient: Gradient, rule: Rule) -> None:
         """Take a step, without the keys that have not yet been seen often enough."""
-        store, waiting, xp = self.store, self.waiting, self.store.device.xp
-        if store.step == MAX_STEP:
+        if self.store.step == MAX_STEP:
             raise OverflowError(
                 f"a table takes at most {MAX_STEP:,} steps; copy its rows to a new one"
             )
-        store.set_tick(0)
-        if self.admit_after == 1:
-            return store.apply(gradient, rule)
+        taken, rest = (gradient, []) if self.admit_after == 1 else self._admit(gradient, rule)
+        step = partial(self.store.apply, taken, rule)
+        self._run(step, rest, gradient.keys, gradient.counts, is_step=True)
+
+    def _admit(self, gradient: Gradient, rule: Rule) -> tuple[Gradient, list[Step]]:
+        """The terms that take part in the step, and what then moves the counts."""
+        store, waiting, xp = self.store, self.waiting, self.store.device.xp
         store.check(gradient, rule)  # a bad gradient is refused even where it would be dropped
         takes_part = store.has(gradient.keys)
         absent = xp.flatnonzero(~takes_part)
@@ -68,95 +77,118 @@ class Bounds:
         takes_part[absent] = is_ready[inverse]
         ready, rest = xp.flatnonzero(is_ready & (earlier > 0)), xp.flatnonzero(~is_ready)
         waiting.reserve(len(waiting) + int(xp.count_nonzero(earlier[rest] == 0)))
+        admitted = keys[ready]
+        return gradient.take(xp.flatnonzero(takes_part)), [
+            partial(store.write, admitted, None, earlier[ready]),
+            partial(setattr, waiting, "step", store.step + 1),
+            partial(waiting.erase, admitted),
+            partial(waiting.write, keys[rest], None, counts[rest]),
+        ]
 
-        store.apply(gradient.take(xp.flatnonzero(takes_part)), rule)
-        store.write(keys[ready], None, earlier[ready])
-        waiting.step = store.step
-        waiting.erase(keys[ready])
-        waiting.write(keys[rest], None, counts[rest])
+    def write(self, write: Callable[[], _Result], keys: Array, counts: Array | None) -> _Result:
+        """Run a write that gives `keys` rows without admission."""
+        return self._run(write, self._forgetting(keys), keys, counts, is_step=False)
 
-    def run(
-        self, write: Callable[[], _Result], keys: Array, counts: Array | None, report: bool
-    ) -> tuple[_Result, Evicted | None]:
-        """Run a write of `keys`, count it, and evict what is then too much."""
-        store = self.store
-        rows, step, version = len(store), store.step, store.version
-        store.set_tick(min(1 + self.clock // _TICK, MAX_TICK))
-        try:
-            # Held during the write and free after it, so memory runs out first or not at all.
-            headroom = self._headroom(len(keys), report)
-            result = write()
-            del headroom
-            self.admitted += len(store) - rows
-            evicted = self.enforce(keys, report)
-            self._age(keys, counts, store.step > step)
-        except MemoryError as error:
-            if store.version == version:
-                raise
-            raise MemoryError(
-                "the call took effect, so do not repeat it, but memory ran out while evicting; "
-                "the next write evicts what is left over"
-            ) from error
-        return result, evicted
+    def touch(self, keys: Array, counts: Array | None) -> None:
+        found = self.store.has(keys)
+        keys, counts = keys[found], None if counts is None else counts[found]
+        self._run(partial(self.store.write, keys, None, counts), [], keys, counts, is_step=False)
 
-    def _headroom(self, keys: int, report: bool) -> Array | None:
-        """Untouched memory, as much as admission and eviction need after a write."""
-        nbytes = _WORKING_BYTES * keys * (self.admit_after > 1)
-        if self.max_rows is not None:
-            row = self.store.layout.width * self.store.layout.read_dtype.itemsize * report
-            for store, limit in (self.store, self.max_rows), (self.waiting, self._waiting_limit):
-                if (excess := len(store) + keys - limit) > 0:
-                    nbytes += (excess + limit // SLACK + keys) * (_WORKING_BYTES + row)
-                    nbytes += store.RANKING_BYTES * limit
-        return self.store.device.xp.empty(nbytes, np.uint8) if nbytes else None
+    def _run(
+        self,
+        write: Callable[[], _Result],
+        rest: list[Step],
+        keys: Array,
+        counts: Array | None,
+        is_step: bool,
+    ) -> _Result:
+        """Run a write of `keys` and the `rest` of it, count it, and evict what is then too much."""
+        store, limit = self.store, self.max_rows
+        others, clock, writes = (
+            self.admitted - len(store),
+            0 if is_step else self.clock,
+            self.writes,
+        )
+        store.set_tick(0 if is_step else min(1 + clock // _TICK, MAX_TICK))
+        headroom = WORKING_BYTES * len(keys) if rest else 0
 
-    @property
-    def _waiting_limit(self) -> int:
-        return WAITING_PER_ROW * (self.max_rows or 0)
+        def count() -> None:
+            self.admitted, self.clock, self.writes = others + len(store), clock, writes
 
-    def _age(self, keys: Array, counts: Array | None, stepped: bool) -> None:
-        if stepped:
-            self.clock = 0
-        if self.max_rows is None:
-            return
-        writes = len(keys) if counts is None else int(counts.sum())
-        if not stepped:
-            self.clock += min(_TICK, _TICK * TICKS * writes // self.max_rows)
+        rest.append(count)
+        if limit is not None:
+            occurrences = len(keys) if counts is None else int(counts.sum())
+            clock += 0 if is_step else min(_TICK, _TICK * TICKS * occurrences // limit)
+            writes += occurrences if self.order == "lfu" else 0
+            rest += partial(self._enforce, limit, keys), partial(self._age, limit)
+            headroom += self._headroom(limit, len(keys))
+        return whole(store, write, *rest, headroom=headroom)
+
+    def _age(self, limit: int) -> None:
         if self.clock >= MAX_TICK * _TICK:
             self.store.halve_ticks()
-            self.clock = (MAX_TICK + 1) // 2 * _TICK
-        if self.order == "lfu":
-            self.writes += writes
-            if self.writes >= WRITES_PER_HALVING * self.max_rows:
-                self.store.halve_counts()
-                self.writes = 0
+            self.clock = _HALVED_CLOCK
+        if self.order == "lfu" and self.writes >= WRITES_PER_HALVING * limit:
+            self.store.halve_counts()
+            self.writes = 0
 
-    def enforce(self, batch: Array, report: bool) -> Evicted | None:
-        """Evict down to the limits, the keys of `batch` last."""
-        if self.max_rows is None:
-            return None
-        if len(self.waiting) > (limit := self._waiting_limit):
-            self.waiting.erase(_surplus(self.waiting, limit, "lru", batch))
-            self.waiting.trim(limit)
-        if len(self.store) <= self.max_rows:
-            return None
-        evicted = self._evict(_surplus(self.store, self.max_rows, self.order, batch), report)
-        self.store.trim(self.max_rows)
-        return evicted
+    # ---- Removals
 
-    def expire(self, older_than: int, report: bool) -> tuple[int, Evicted | None]:
+    def erase(self, keys: Array) -> int:
+        rest = self._forgetting(keys)
+        headroom = WORKING_BYTES * len(keys) if rest else 0
+        return len(whole(self.store, partial(self.store.erase, keys), *rest, headroom=headroom))
+
+    def expire(self, older_than: int) -> int:
         step = self.store.step - older_than
         keys, waiting = self.store.older_than(step), self.waiting.older_than(step)
-        evicted = self._evict(keys, report)
-        self.waiting.erase(waiting)
-        return len(keys), evicted
+        rest = self._forgetting(waiting)
+        whole(self.store, partial(self._evict, keys), *rest, headroom=WORKING_BYTES * len(waiting))
+        return len(keys)
 
-    def forget(self, keys: Array) -> None:
-        """Stop counting keys that were erased, or got a row by another way."""
-        if len(self.waiting):
-            self.waiting.erase(keys)
+    def set_admit_after(self, count: int) -> None:
+        self.store.require_writable()
+        assign = partial(setattr, self, "admit_after", count)
+        if count == 1:
+            whole(self.waiting, self.waiting.clear, assign)
+        else:
+            assign()
 
-    def _evict(self, keys: Array, report: bool) -> Evicted | None:
-        evicted = Evicted(keys, self.store.read(keys, "zeros")) if report and len(keys) else None
-        self.evicted += len(self.store.erase(keys))
-        return evicted
+    def set_max_rows(self, limit: int | None) -> None:
+        self.store.require_writable()
+        assign = partial(setattr, self, "max_rows", limit)
+        if limit is None:
+            assign()
+        else:
+            enforce = partial(self._enforce, limit, self.store.device.xp.empty(0, np.int64))
+            whole(self.store, assign, enforce, headroom=self._headroom(limit, 0))
+
+    def _forgetting(self, keys: Array) -> list[Step]:
+        """What stops counting keys that were erased, or got a row by another way."""
+        return [partial(self.waiting.erase, keys)] if len(self.waiting) else []
+
+    def _headroom(self, limit: int, keys: int) -> int:
+        """The bytes that eviction may need after a write of so many keys."""
+        nbytes, layout = 0, self.store.layout
+        row = layout.width * layout.read_dtype.itemsize * self.reports
+        for store, most in (self.store, limit), (self.waiting, WAITING_PER_ROW * limit):
+            if (excess := len(store) + keys - most) > 0:
+                nbytes += (excess + most // SLACK + keys) * (WORKING_BYTES + row)
+                nbytes += store.RANKING_BYTES * most
+        return nbytes
+
+    def _enforce(self, limit: int, batch: Array) -> None:
+        """Evict down to the limits, the keys of `batch` last."""
+        if len(self.waiting) > (most := WAITING_PER_ROW * limit):
+            self.waiting.erase(_surplus(self.waiting, most, "lru", batch))
+            self.waiting.trim(most)
+        if len(self.store) > limit:
+            self._evict(_surplus(self.store, limit, self.order, batch))
+            self.store.trim(limit)
+
+    def _evict(self, keys: Array) -> None:
+        """`keys` are distinct, and all have rows."""
+        gone = Evicted(keys, self.store.read(keys, "zeros")) if self.reports and len(keys) else None
+        evicted = self.evicted + len(keys)
+        retry(partial(self.store.erase, keys))
+        self.evicted, self.gone = evicted, gone

@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from itertools import islice
+from reprlib import repr as brief
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,7 +14,7 @@ _Kind = TypeVar("_Kind")
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an integer, got {value!r}")
+        raise TypeError(f"{name} must be an integer, got {brief(value)}")
     if not least <= int(value) <= most:
         bound = f"at least {least:,}" if int(value) < least else f"at most {most:,}"
         raise ValueError(f"{name} must be {bound}, got {value}")
@@ -21,7 +23,7 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
 
 def real_number(name: str, value: Any, least: float = -math.inf) -> float:
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, got {value!r}")
+        raise TypeError(f"{name} must be a number, got {brief(value)}")
     number = float(value)
     if not math.isfinite(number):
         raise ValueError(f"{name} must be finite, got {number}")
@@ -32,8 +34,19 @@ def real_number(name: str, value: Any, least: float = -math.inf) -> float:
 
 def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}")
+        raise ValueError(
+            f"{name} must be one of {', '.join(map(repr, choices))}; got {brief(value)}"
+        )
     return str(value)
+
+
+def short_list(name: str, values: Any, most: int) -> list[Any]:
+    """An endless iterable is refused too."""
+    if not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list, got {brief(values)}")
+    if len(entries := list(islice(values, most + 1))) > most:
+        raise ValueError(f"{name} must have at most {most:,} entries, got {brief(values)}")
+    return entries
 
 
 def instance_of(name: str, value: Any, kind: type[_Kind]) -> _Kind:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -28,6 +29,7 @@ from sparsetable._store.base import (
     Store,
 )
 from sparsetable._store.overflow import largest_finite
+from sparsetable._store.whole import whole
 from sparsetable.init import Initializer, Normal
 from sparsetable.keys import as_key, as_keys
 from sparsetable.optim import Optimizer
@@ -129,16 +131,18 @@ class EmbeddingTable(SparseTable):
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
-        store, states = self._store, {}
+        store, states = self._bounds.store, {}
         if optimizer is not None:
             check_kind("optimizer", optimizer, Optimizer)
             optimizer, states = optimizer._copy_for(store.layout), optimizer._states(store.layout)
         with store.lock.writing:
             same_kind = type(optimizer) is type(self._optimizer)
-            store.set_states(states, keep=same_kind)
-            self._optimizer = optimizer
-            if not same_kind:
-                self._optimizer_from = store.step
+            start = self._optimizer_from if same_kind else store.step
+
+            def assign() -> None:
+                self._optimizer, self._optimizer_from = optimizer, start
+
+            whole(store, partial(store.set_states, states, keep=same_kind), assign)
 
     @property
     def admit_after(self) -> int:
@@ -148,10 +152,7 @@ class EmbeddingTable(SparseTable):
     def admit_after(self, count: int) -> None:
         count = whole_number("admit_after", count, 1, MAX_COUNT)
         with self._store.lock.writing:
-            self._store.require_writable()
-            if count == 1:
-                self._bounds.waiting.clear()
-            self._bounds.admit_after = count
+            self._bounds.set_admit_after(count)
 
     @property
     def max_rows(self) -> int | None:
@@ -161,13 +162,7 @@ class EmbeddingTable(SparseTable):
     @max_rows.setter
     def max_rows(self, rows: int | None) -> None:
         rows = None if rows is None else whole_number("max_rows", rows, 1, MAX_ROWS)
-        with self._store.lock.writing:
-            self._store.require_writable()
-            self._bounds.max_rows = rows
-            evicted = self._bounds.enforce(
-                as_keys([], self._store.device), self._on_evict is not None
-            )
-        self._report(evicted)
+        self._evicting(partial(self._bounds.set_max_rows, rows))
 
     @property
     def evict(self) -> str:
@@ -312,9 +307,7 @@ class EmbeddingTable(SparseTable):
 
     def _apply(self, gradient: Gradient) -> None:
         gradient = self._without_padding(gradient)
-        self._bounded(
-            lambda: self._bounds.apply(gradient, self._rule()), gradient.keys, gradient.counts
-        )
+        self._evicting(lambda: self._bounds.apply(gradient, self._rule()))
 
     # ---- Other writes
 
@@ -332,17 +325,10 @@ class EmbeddingTable(SparseTable):
     def expire(self, older_than: int) -> int:
         """Erase the rows last written more than `older_than` steps ago; return how many."""
         older_than = whole_number("older_than", older_than)
-        with self._store.lock.writing:
-            count, evicted = self._bounds.expire(older_than, self._on_evict is not None)
-        self._report(evicted)
-        return count
+        return self._evicting(partial(self._bounds.expire, older_than))
 
     def _touch(self, keys: Array, counts: Array | None = None) -> None:
-        store = self._store
-        with store.lock.writing:  # no row is made, so none is evicted and nothing reported
-            found = store.has(keys)
-            keys, counts = keys[found], None if counts is None else counts[found]
-            self._bounded(lambda: store.write(keys, None, counts), keys, counts)
+        self._evicting(partial(self._bounds.touch, keys, counts))
 
     def _write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
         return self._direct(self._store.write, keys, rows, counts)
@@ -357,13 +343,8 @@ class EmbeddingTable(SparseTable):
         kept, size = self._unpadded(keys), len(keys)
         if kept is not None:
             keys, rows, counts = (None if a is None else a[kept] for a in (keys, rows, counts))
-
-        def action() -> Array:
-            is_new = write(keys, rows, counts)
-            self._bounds.forget(keys)
-            return is_new
-
-        is_new = self._bounded(action, keys, counts)
+        action = partial(write, keys, rows, counts)
+        is_new = self._evicting(partial(self._bounds.write, action, keys, counts))
         if kept is None or is_new is None:
             return is_new
         padded = self._store.device.xp.zeros(size, bool)
@@ -371,8 +352,7 @@ class EmbeddingTable(SparseTable):
         return padded
 
     def _erase(self, keys: Array) -> int:
-        self._bounds.forget(keys)
-        return super()._erase(keys)
+        return self._bounds.erase(keys)
 
     def _unpadded(self, keys: Array) -> Array | None:
         """The positions that are not padding, or None if all are not."""
@@ -381,12 +361,19 @@ class EmbeddingTable(SparseTable):
             return None
         return self._store.device.xp.flatnonzero(kept)
 
-    def _bounded(self, write: Callable[[], _Result], keys: Array, counts: Array | None) -> _Result:
-        """Run a write of `keys`, and evict what is then too much."""
-        with self._store.lock.writing:
-            result, evicted = self._bounds.run(write, keys, counts, self._on_evict is not None)
-        self._report(evicted)
-        return result
+    def _evicting(self, change: Callable[[], _Result]) -> _Result:
+        """Run a change under the lock, and then give `on_evict` the rows that it evicted."""
+        bounds, callback, gone = self._bounds, self._on_evict, None
+        try:
+            with self._store.lock.writing:
+                bounds.reports = callback is not None
+                try:
+                    return change()
+                finally:
+                    gone, bounds.gone = bounds.gone, None
+        finally:  # a signal that waited for the write raises here, and the rows must not be lost
+            if gone and callback is not None:
+                callback(gone.keys, gone.rows)
 
     def _report(self, evicted: Evicted | None) -> None:
         if evicted is not None and self._on_evict is not None:

@@ -25,6 +25,11 @@ def _read_only(array: Array) -> Array:
     return array
 
 
+def _check_rows(rows: Array, height: int | None) -> None:
+    if height is not None:
+        check_indices(rows, height, "row", "the height", ValueError)
+
+
 def _local(table: SparseTable) -> LocalStore:
     assert isinstance(table._store, LocalStore)
     return table._store
@@ -45,24 +50,22 @@ class SelectedRows:
     __array_ufunc__ = None  # so that a NumPy scalar times this comes to __rmul__
 
     def __init__(self, rows: Any, value: Any, height: int | None = None) -> None:
-        self._device, value = as_tensor(value, "value")
-        rows = as_keys(rows, self._device, "rows")
+        device, value = as_tensor(value, "value")
+        rows = as_keys(rows, device, "rows")
         if rows.ndim != 1 or value.shape[:1] != rows.shape:
             raise ValueError(
                 f"rows must be flat, and value must have an entry for each; got rows of shape "
                 f"{rows.shape} and value of shape {value.shape}"
             )
-        self._height = None if height is None else whole_number("height", height)
-        with self._device.active():
-            self._check_rows(rows)
-            # The rows and their values; None once the table holds exactly those.
-            self._arrays: tuple[Array, Array] | None = _read_only(rows.copy()), value
+        height = None if height is None else whole_number("height", height)
+        with device.active():
+            _check_rows(rows := _read_only(rows.copy()), height)
+        # Nothing was assigned so far, since assigning `value` comes here too.
+        self._device, self._height = device, height
+        # The rows and their values; None once the table holds exactly those.
+        self._arrays: tuple[Array, Array] | None = rows, value
         self._table: SparseTable | None = None
         self._firsts: Array | None = None  # with repeats: each slot's first position in `rows`
-
-    def _check_rows(self, rows: Array) -> None:
-        if self._height is not None:
-            check_indices(rows, self._height, "row", "the height", ValueError)
 
     @property
     def rows(self) -> Array:
@@ -198,14 +201,12 @@ class SelectedRows:
         index = self._device.new_store(Layout((0,), value.dtype))
         with index.lock.writing:
             is_first = index.write(rows, None)
-        if len(index) == len(rows) and is_plain(value):
+        if len(index) == len(rows):
+            value = value if is_plain(value) else value.copy()
             _local(table).share(rows, value, index)
             return table, (rows, value), None
-        if len(index) == len(rows):
-            table.set(rows, value)
-            return table, None, None
-        sums = self._sums()
-        table.set(sums.keys, self._like(sums.keys, sums.rows).value)
+        sums = self._sums()  # in the order of the index's slots
+        _local(table).share(sums.keys, self._like(sums.keys, sums.rows).value, index)
         # The table's sums would go stale if the terms could still be changed.
         return table, (rows, _read_only(value.copy())), self._device.xp.flatnonzero(is_first)
 
@@ -236,11 +237,11 @@ class SelectedRows:
     def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
         """As SparseTable.set. Repeated rows are merged first, each at its first position."""
         keys, table = as_keys(keys, self._device), self._as_table()
-        self._check_rows(keys)
+        _check_rows(keys, self._height)
         values = cast(self._device, values, table.dtype, "values", casting)
         if self._device.may_overlap(values, self.value):
             values = values.copy()
-        with table._store.lock.frozen:
+        with table._store.lock.writing:
             if _local(table).is_borrowed:
                 owned = table.copy()
                 is_new = owned.set(keys, values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from copy import deepcopy
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from sparsetable._store.base import (
     absent_error,
     widened,
 )
+from sparsetable._store.whole import retry, whole
 from sparsetable.keys import as_key, as_keys
 
 if TYPE_CHECKING:
@@ -43,17 +45,17 @@ def _rows_in(nbytes: int, store: Store) -> int:
     return 1 + nbytes // (64 + store.layout.width * store.layout.dtype.itemsize)
 
 
-def _whole(store: Store, *names: str, device: Device | None = None) -> Chunk:
+def _copies(store: Store, *names: str, device: Device | None = None) -> Chunk:
     """Copies of whole columns, on the store's device or on `device`."""
     device, at = device or store.device, 0
     with store.lock.reading:
         empty, columns = device.xp.empty, {name: store.columns[name] for name in names}
-        whole = {name: empty((len(store), *c.shape), c.dtype) for name, c in columns.items()}
+        copies = {name: empty((len(store), *c.shape), c.dtype) for name, c in columns.items()}
         for chunk in store.export(names, _rows_in(_WHOLE_BYTES, store)):
             for name in names:
-                whole[name][at : at + len(chunk[name])] = device.asarray(chunk[name])
+                copies[name][at : at + len(chunk[name])] = device.asarray(chunk[name])
             at += len(chunk[names[0]])
-    return whole
+    return copies
 
 
 class SparseTable:
@@ -183,11 +185,11 @@ class SparseTable:
 
     def keys(self) -> Array:
         """Every key: in order of insertion until something is erased, then in some fixed order."""
-        return _whole(self._store, "keys")["keys"]
+        return _copies(self._store, "keys")["keys"]
 
     def values(self) -> Array:
         """Every row as it is stored, in the order of `keys()`."""
-        return _whole(self._store, "values")["values"]
+        return _copies(self._store, "values")["values"]
 
     def iter_batches(self, size: int = 65_536) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) for up to `size` rows at a time, in the order of `keys()`."""
@@ -276,8 +278,8 @@ class SparseTable:
     def clear(self) -> None:
         """Remove every row, and give back its memory."""
         with self._store.lock.writing:
-            for store in self._stores().values():
-                store.clear()
+            for step in [store.clear for store in self._stores().values()]:
+                retry(step)
 
     # ---- SelectedRows
 
@@ -285,8 +287,8 @@ class SparseTable:
         """A copy of the keys and their rows."""
         from sparsetable.selected_rows import SelectedRows  # which is built on this class
 
-        whole = _whole(self._store, "keys", "values")
-        return SelectedRows(whole["keys"], whole["values"], height)
+        copies = _copies(self._store, "keys", "values")
+        return SelectedRows(copies["keys"], copies["values"], height)
 
     @classmethod
     def from_selected_rows(cls, rows: SelectedRows, **settings: Any) -> Self:
@@ -351,11 +353,10 @@ class SparseTable:
 
     def _become(self, other: Self) -> None:
         """Take over the rows and settings of a table of the same dim, dtype and device, at once."""
-        pairs = list(zip(stores_of(self).values(), stores_of(other).values(), strict=True))
+        ours, theirs = stores_of(self), stores_of(other)
+        swaps = [partial(store.swap, theirs[name]) for name, store in ours.items()]
         with self._store.lock.writing:
-            for ours, theirs in pairs:
-                ours.swap(theirs)
-            self._take_settings(other)
+            whole(ours["rows"], *swaps, partial(self._take_settings, other))
 
     def _move(self, device: Any) -> None:
         """`to`, in place. No other thread may be using the table."""
@@ -387,7 +388,9 @@ class SparseTable:
 
     def __getstate__(self) -> dict[str, Any]:
         with self._store.lock.frozen:
-            stores = {part: _whole(s, *s.columns, device=CPU) for part, s in self._stores().items()}
+            stores = {
+                part: _copies(s, *s.columns, device=CPU) for part, s in self._stores().items()
+            }
             settings = self._settings()
         return {
             "version": SNAPSHOT_VERSION,

@@ -4,8 +4,8 @@ import fcntl
 import os
 import secrets
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from io import FileIO
 from pathlib import Path
@@ -23,6 +23,7 @@ from sparsetable._checkpoint.manifest import (
     read_manifest,
 )
 from sparsetable._checkpoint.npy import write_all
+from sparsetable._store.signals import interruptible
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
@@ -72,11 +73,14 @@ class Order:
 
 
 class Saving:
-    """Holds a folder's lock. Unless `commit` succeeds, the folder is left as it was."""
+    """Holds a folder's lock. Unless `commit` succeeds, the folder is left as it was.
+
+    Use it under `signals.uninterrupted`, so that no KeyboardInterrupt lands in its own cleaning up.
+    """
 
     order: Order
     previous: Manifest | None
-    _draft: Path | None = None  # the new manifest, once it is ready to be renamed
+    _draft: str | None = None  # the new manifest, once it is ready to be renamed
 
     def __init__(
         self,
@@ -92,8 +96,9 @@ class Saving:
 
     def __enter__(self) -> Self:
         _make(self._folder)
-        with ExitStack() as stack:
-            stack.enter_context(_locked(self._folder))
+        self._lock = _FolderLock(self._folder)
+        try:
+            self._lock.acquire()
             self.previous = previous = self._claim()
             is_delta = self._incremental and previous is not None and self._extends(previous)
             self.order = Order(
@@ -101,14 +106,23 @@ class Saving:
             )
             if previous is None:  # marks the files of a first save as unfinished, not orphaned
                 (self._folder / f"{self.order.prefix}{_DRAFT}").touch()
-            self._unlock = stack.pop_all()
+        except BaseException:
+            self._lock.release()
+            raise
         return self
 
-    def __exit__(self, *error: object) -> None:
-        with self._unlock, suppress(OSError):  # whatever stays, the next save removes
-            # Only the folder can say whether a rename that was interrupted took place.
-            if self._draft is None or self._draft.exists():
-                _remove(self._folder, lambda name: name.startswith(self.order.prefix))
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            with suppress(OSError):  # whatever stays, the next save removes
+                if not self.is_committed:
+                    _remove(self._folder, lambda name: name.startswith(self.order.prefix))
+        finally:
+            self._lock.release()
+
+    @property
+    def is_committed(self) -> bool:
+        # Only the folder can say whether a rename that raised took place.
+        return self._draft is not None and not os.path.exists(self._draft)
 
     def _claim(self) -> Manifest | None:
         """The checkpoint that is there, if it may be replaced and can be read."""
@@ -168,7 +182,7 @@ class Saving:
             write_all(file.fileno(), encode(manifest))
             os.fsync(file.fileno())
         _sync(self._folder)
-        self._draft = draft
+        self._draft = str(draft)
         os.replace(draft, manifest.path)
         _sweep(self._folder, manifest)
 
@@ -209,21 +223,41 @@ def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
                 os.unlink(folder / name)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Wait for other savers. The lock is on a file, as network file systems need."""
-    path, holder = folder / LOCK, (os.getpid(), threading.get_ident(), folder.resolve())
-    if holder in _held:  # in a signal handler, which would wait for ever
-        raise CheckpointError(f"this thread is in the middle of a save to {folder}")
-    with ExitStack() as stack:
-        stack.callback(_held.discard, holder)
-        _held.add(holder)
-        while True:
-            file = stack.enter_context(FileIO(path, "a"))
-            fcntl.flock(file, fcntl.LOCK_EX)
-            stack.callback(fcntl.flock, file, fcntl.LOCK_UN)  # a forked child keeps the file open
+class _FolderLock:
+    """Makes savers take turns. The lock is on a file, as network file systems need."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path, self._holder = (
+            folder / LOCK,
+            (os.getpid(), threading.get_ident(), folder.resolve()),
+        )
+        self._file: FileIO | None = None
+        self._is_ours = False
+        if self._holder in _held:  # in a signal handler, which would wait for ever
+            raise CheckpointError(f"this thread is in the middle of a save to {folder}")
+
+    def acquire(self) -> None:
+        _held.add(self._holder)
+        while not self._is_ours:
+            self._close()
+            self._file = FileIO(self._path, "a")
+            with interruptible():
+                fcntl.flock(self._file, fcntl.LOCK_EX)
             with suppress(FileNotFoundError):  # the saver before removed it
-                if os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
-                    break
-        stack.callback(path.unlink, missing_ok=True)
-        yield
+                self._is_ours = os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
+
+    def release(self) -> None:
+        """Also after an `acquire` that raised."""
+        _held.discard(self._holder)
+        try:
+            if self._is_ours:
+                self._path.unlink(missing_ok=True)
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        if self._file is not None and not self._file.closed:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_UN)  # a forked child keeps the file open
+            finally:
+                self._file.close()

@@ -82,12 +82,16 @@ def write_part(
 ) -> Part:
     """Write and sync the table's files. `index` lets a full save of one part be mapped."""
     with table._store.lock.frozen:
-        if not can_follow(table, order):
+        stores, pieces = stores_of(table, order.state), {}
+        versions = [store.version for store in stores.values()]
+        if can_follow(table, order):
+            for name, store in stores.items():
+                pieces[name] = _write_piece(
+                    store, order, f"{number}-{name}", index and name == "rows"
+                )
+        # The lock lets this thread write, as it may in a signal handler.
+        if not pieces or versions != [store.version for store in stores.values()]:
             raise RuntimeError("the table was changed during its save; save it again")
-        pieces = {
-            name: _write_piece(store, order, f"{number}-{name}", index and name == "rows")
-            for name, store in stores_of(table, order.state).items()
-        }
         track(table, order.id, order.state, order.replaces)
     return Part(pieces, notes)
 

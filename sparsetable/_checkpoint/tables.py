@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
@@ -23,6 +24,8 @@ from sparsetable._checkpoint.reading import (
     read_into,
     with_newest,
 )
+from sparsetable._store.signals import interruptible, uninterrupted
+from sparsetable._store.whole import WORKING_BYTES, retry
 
 # Readers size their results by these before they take the table's lock.
 _FIXED_SETTINGS = ("kind", "shape", "dtype")
@@ -65,28 +68,36 @@ def _fingerprint(table: Table) -> object:
     return versions, {**table._settings(), "missing": None}
 
 
-def _source(manifest: Manifest, fingerprint: object) -> Source:
-    return Source(manifest.folder, manifest.id, manifest.settings.get("missing"), fingerprint)
-
-
 def _came_from(table: WholeTable, manifest: Manifest) -> None:
+    missing = manifest.settings.get("missing")
     table._history.lineage.origins = {manifest.id}
-    table._history.source = _source(manifest, _fingerprint(table))
+    table._history.source = Source(manifest.folder, manifest.id, missing, _fingerprint(table))
 
 
 def save(table: WholeTable, path: PathLike, metadata: Any, **options: bool) -> None:
     history = table._history
     metadata = as_metadata(table.metadata if metadata is None else metadata)
-    with Saving(path, history.lineage, **options) as saving:
-        with table._store.lock.frozen:
+    with uninterrupted(), Saving(path, history.lineage, **options) as saving:
+        with interruptible(), table._store.lock.frozen:
             order = saving.order if can_follow(table, saving.order) else saving.order.in_full()
             settings, fingerprint = table._settings(), _fingerprint(table)
             part = write_part(table, order, index=True)
-        manifest = saving.commit(order, settings, metadata, [part])
-        settle(table, order)
-        table.metadata = metadata
-        if history.source and history.source.folder.resolve() == order.folder.resolve():
-            history.source = replace(_source(manifest, fingerprint), folder=history.source.folder)
+        source = history.source
+        is_source = source and source.folder.resolve() == order.folder.resolve()
+
+        def note() -> None:
+            if saving.is_committed:
+                table.metadata = metadata
+                if source and is_source:
+                    missing = settings.get("missing")
+                    history.source = Source(source.folder, order.id, missing, fingerprint)
+
+        try:
+            saving.commit(order, settings, metadata, [part])
+        finally:
+            retry(note)
+        with interruptible():  # it may wait for another save, and only frees memory
+            settle(table, order)
 
 
 def load(kind: type[_Table], manifest: Manifest, device: Any, mmap: bool) -> _Table:
@@ -102,10 +113,11 @@ def load(kind: type[_Table], manifest: Manifest, device: Any, mmap: bool) -> _Ta
 
 def compact(path: PathLike, empty: Callable[[Manifest], Table]) -> None:
     read_manifest(Path(path))  # so that no folder is made where there is none
-    with Saving(path, Lineage(), overwrite=True) as saving:
-        manifest = read_manifest(saving.order.folder)
-        read_into(table := empty(manifest), manifest)
-        part = write_part(table, replace(saving.order, state=manifest.state), index=True)
+    with uninterrupted(), Saving(path, Lineage(), overwrite=True) as saving:
+        with interruptible():
+            manifest = read_manifest(saving.order.folder)
+            read_into(table := empty(manifest), manifest)
+            part = write_part(table, replace(saving.order, state=manifest.state), index=True)
         # Under the same id and writer, so that trainers and replicas carry on.
         saving.publish(replace(manifest, saves=[Save(manifest.id, [part])]))
 
@@ -140,34 +152,41 @@ def _catch_up(table: WholeTable, source: Source, manifest: Manifest) -> bool:
     ids = [save.id for save in manifest.saves]
     alike = (fresh._store.layout, fresh._store.columns) == (store.layout, store.columns)
     if source.id in ids and alike and not store.is_borrowed:
-        _apply_deltas(table, fresh, manifest, manifest.saves[ids.index(source.id) + 1 :])
+        saves = manifest.saves[ids.index(source.id) + 1 :]
+        with Files(table, manifest, saves, "reading") as files:
+            edits = list(files.edits(saves))
+        undo = [step for edit in reversed(edits) for step in _undoing(edit)]
+        take = partial(_apply_or_undo, table, source, edits, undo)
     else:
         (map_into if store.is_borrowed else read_into)(fresh, manifest)
-        table._become(fresh)
-    for each in stores_of(table).values():
-        each.changes.forget(source.id)
-    if not store.is_borrowed:
-        track(table, manifest.id, manifest.state)
-    _came_from(table, manifest)
+        take = partial(table._become, fresh)
+
+    def note() -> None:
+        table._take_settings(fresh)
+        for each in stores_of(table).values():
+            each.changes.forget(source.id)
+        if not store.is_borrowed:
+            track(table, manifest.id, manifest.state)
+        _came_from(table, manifest)
+
+    with table._store.lock.writing:  # readers wait only now that all is read and checked
+        take()
+        retry(note)
     return True
 
 
-def _apply_deltas(table: _Table, fresh: _Table, manifest: Manifest, saves: list[Save]) -> None:
-    """Readers wait only while the rows go in: all is read and checked before."""
-    with Files(table, manifest, saves, "reading") as files:
-        edits = list(files.edits(saves))
-    undo = [step for edit in edits for step in _undoing(edit)]
-    with table._store.lock.writing:
-        try:
-            for edit in edits:
-                edit.apply()
-        except BaseException:  # out of memory, or interrupted
-            for edit in reversed(undo):
-                edit.apply()
-            assert table._history.source is not None
-            table._history.source = replace(table._history.source, fingerprint=_fingerprint(table))
-            raise
-        table._take_settings(fresh)
+def _apply_or_undo(table: WholeTable, source: Source, edits: list[Edit], undo: list[Edit]) -> None:
+    most = max((len(edit.keys) for edit in edits), default=0)
+    headroom = table._store.device.xp.empty(WORKING_BYTES * most, "uint8")  # for the undoing
+    try:
+        for edit in edits:
+            edit.apply()
+    except Exception:
+        del headroom
+        for edit in undo:
+            edit.apply()
+        table._history.source = replace(source, fingerprint=_fingerprint(table))
+        raise
 
 
 def _undoing(edit: Edit) -> tuple[Edit, Edit]:

@@ -65,7 +65,8 @@ class Changes:
             self._log, self._start = None, self._end
 
     def forget_all(self) -> None:
-        self._marks, self._log, self._start = {}, None, self._end
+        self._marks.clear()
+        self._log, self._start = None, self._end
 
     def note_erased(self, keys: Array, removals: int, rows: int) -> None:
         """`keys` have just gone, which brought the store to `removals` and `rows`."""

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -22,6 +23,7 @@ from sparsetable._store.base import (
     matrix,
 )
 from sparsetable._store.changes import Changes
+from sparsetable._store.whole import retry
 
 USAGE = Column((), np.dtype(np.uint64))
 CHANGED = Column((), np.dtype(np.uint8))
@@ -177,12 +179,16 @@ class LocalStore(Store):
     def _lower_usage(self, loss_of: Callable[[Array], Array]) -> None:
         usage = self.column("usage")
         changed = self._changed() if self._has_changed else None
-        for at in range(0, len(usage), self._SCAN_ROWS):
+
+        def lower(at: int) -> None:
             rows = slice(at, at + self._SCAN_ROWS)
             loss = loss_of(part := usage[rows])
             if changed is not None:
                 changed[rows] |= (loss > 0) * np.uint8(0xFF)
             part -= loss
+
+        for step in [partial(lower, at) for at in range(0, len(usage), self._SCAN_ROWS)]:
+            retry(step)  # from the start, the earlier rows would be lowered twice
 
     def lowest(self, least: int, most: int, order: str, spared: Array) -> Array:
         """The keys of the `most` lowest-ranked rows, without `spared` unless `least` needs them.

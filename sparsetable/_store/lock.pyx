@@ -22,7 +22,8 @@ cdef enum Mode:
     WRITING
 
 
-cdef object locks = weakref.WeakSet()
+# Weak references. A WeakSet would run Python as each lock goes, and lose a KeyboardInterrupt there.
+cdef set locks = set()
 cdef dict held_for_fork = {}
 
 
@@ -58,7 +59,7 @@ cdef class Lock:
 
     def __cinit__(self):
         self.blocked, self.queue, self.draining = [], [], []
-        locks.add(self)
+        locks.add(weakref.ref(self, locks.discard))
 
     @property
     def reading(self):
@@ -187,11 +188,15 @@ cdef class Hold:
             resume()
 
 
+cdef set live_locks():
+    return {reference() for reference in locks.copy()} - {None}
+
+
 def before_fork():
     """Wait out the writes in progress and hold new ones back, so the child gets whole tables."""
     held = held_for_fork[<unsigned long>this_thread()] = set()
     with uninterrupted():  # Python would fork in spite of the error
-        while rest := {reference() for reference in locks.data.copy()} - held - {None}:
+        while rest := live_locks() - held:
             for lock in rest:
                 lock.reading.__enter__()
                 held.add(lock)
@@ -206,7 +211,7 @@ def after_fork_in_child():
     """Forget the other threads, which the child does not have."""
     cdef Lock lock
     cdef unsigned long me = this_thread()
-    for lock in locks:
+    for lock in live_locks():
         lock.readers = own_reads(lock)
         lock.holders.assign(<size_t>lock.readers, me)
         lock.blocked, lock.queue, lock.draining = [], [], []
