@@ -28,7 +28,7 @@ from sparsetable._store.base import (
     Rule,
     Store,
 )
-from sparsetable._store.overflow import largest_finite
+from sparsetable._store.overflow import TameAdam, is_tame, largest_finite
 from sparsetable._store.whole import whole
 from sparsetable.init import Initializer, Normal
 from sparsetable.keys import as_key, as_keys
@@ -83,6 +83,7 @@ class EmbeddingTable(SparseTable):
         self._init, self._history = init, History()
         self._optimizer: Optimizer | None = None
         self._optimizer_from = 0  # the step at which its count starts
+        self._wild_betas = False  # whether float16 rows took a step of Adam that was not tame
         self._open(_layout(dim, dtype, init, seed, padding_key), device)
         self._bounds.order = one_of("evict", evict, ("lru", "lfu"))
         self.optimizer = optimizer
@@ -138,9 +139,10 @@ class EmbeddingTable(SparseTable):
         with store.lock.writing:
             same_kind = type(optimizer) is type(self._optimizer)
             start = self._optimizer_from if same_kind else store.step
+            wild = same_kind and self._wild_betas
 
             def assign() -> None:
-                self._optimizer, self._optimizer_from = optimizer, start
+                self._optimizer, self._optimizer_from, self._wild_betas = optimizer, start, wild
 
             whole(store, partial(store.set_states, states, keep=same_kind), assign)
 
@@ -294,7 +296,11 @@ class EmbeddingTable(SparseTable):
                 "this table has no optimizer; give it one, such as "
                 "table.optimizer = sparsetable.optim.Adagrad(lr=0.05)"
             )
-        return self._optimizer._rule(self._store.step + 1 - self._optimizer_from)
+        rule = self._optimizer._rule(self._store.step + 1 - self._optimizer_from)
+        if rule.formula != "adam" or self.dtype != np.float16:
+            return rule
+        self._wild_betas |= not is_tame(rule)
+        return rule if self._wild_betas else TameAdam(*rule)
 
     def _without_padding(self, gradient: Gradient) -> Gradient:
         kept = self._unpadded(gradient.keys)
@@ -391,6 +397,7 @@ class EmbeddingTable(SparseTable):
             "step": self.step,
             "optimizer_from": self._optimizer_from,
             "counters": {name: getattr(self._bounds, name) for name in Bounds.COUNTERS},
+            **({"wild_betas": True} if self._wild_betas else {}),
         }
 
     def _stores(self) -> dict[str, Store]:
@@ -410,6 +417,7 @@ class EmbeddingTable(SparseTable):
         step = whole_number("step", settings["step"], 0, MAX_STEP)
         self._store.step = self._bounds.waiting.step = step
         self._optimizer_from = whole_number("optimizer_from", settings["optimizer_from"], 0, step)
+        self._wild_betas = bool(settings.get("wild_betas"))
         for name in Bounds.COUNTERS:
             setattr(self._bounds, name, whole_number(name, settings["counters"][name]))
 
@@ -417,6 +425,7 @@ class EmbeddingTable(SparseTable):
         super()._take_settings(other)
         self._init, self._missing = other._init, other._missing
         self._optimizer, self._optimizer_from = other._optimizer, other._optimizer_from
+        self._wild_betas = other._wild_betas
         self._store.step = self._bounds.waiting.step = other._store.step
         for name in ("admit_after", "max_rows", "order", *Bounds.COUNTERS):
             setattr(self._bounds, name, getattr(other._bounds, name))

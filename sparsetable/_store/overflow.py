@@ -9,6 +9,8 @@ import numpy as np
 
 from sparsetable._store.base import Layout, Rule
 
+_TAME_RATIO = 2e4  # sqrt(1e5 / (1 - 0.999)), and as much again for rounding
+
 
 @cache
 def largest_finite(dtype: np.dtype[Any]) -> float:
@@ -20,6 +22,25 @@ def overflow_error(key: int) -> FloatingPointError:
         f"the gradient of key {key} is not finite, or would overflow its row or optimizer state; "
         "nothing was changed. Skip this batch, clip the gradient or lower the learning rate."
     )
+
+
+class TameAdam(Rule):
+    """A step of Adam whose betas are tame, as were those of every step that made its state.
+
+    The general bound on such a step is too loose for float16, which would try each one first.
+    """
+
+
+def is_tame(rule: Rule) -> bool:
+    """Whether Adam's betas keep mean / sqrt(square) small, however they mix with other such ones.
+
+    By Cauchy-Schwarz, a step takes that ratio's square from r to at most fade * r + gain.
+    """
+    _, rate1, rate2, *_ = rule.settings
+    if rate2 > 0.99:  # the square may cancel to zero
+        return False
+    fade, gain = (1 - rate1) ** 2 / (1 - rate2), rate1**2 / rate2
+    return fade <= 0.999 and gain <= 1e5
 
 
 def surely_fits(rule: Rule, layout: Layout, g: float, w: float, s: float) -> bool:
@@ -43,13 +64,11 @@ def _reach(rule: Rule, layout: Layout, g: float, w: float, s: float) -> tuple[fl
         case "adagrad" | "rowwise_adagrad", (lr, eps):
             width = layout.width if rule.formula == "rowwise_adagrad" else 1
             return s + width * g * g + lr / (eps or 1e-23), w + lr * _normalised(eps, width)
-        case "adam", (lr, rate1, rate2, eps, keep):
+        case "adam", (lr, _, _, eps, keep):
             ratio = (g + s) / eps if eps > 1e-37 else math.inf
             work = g + s + g * g + ratio
-            if layout.dtype == np.float16 and (fade := (1 - rate1) ** 2 / (1 - rate2 + 1e-9)) < 1:
-                # Too loose for so small a range. Cauchy-Schwarz bounds mean / sqrt(square) by the
-                # betas alone; the margin is for betas that were other ones earlier.
-                ratio = min(ratio, 1000 * rate1 / math.sqrt(rate2 * (1 - fade)) + 1e-18 / eps)
+            if isinstance(rule, TameAdam):  # the last term is for squares that underflowed
+                ratio = min(ratio, _TAME_RATIO + 1e-15 / eps)
             return work, w * abs(keep) + lr * ratio
         case "ftrl", (lr, beta, l1, l2):
             stiffness = (beta + math.sqrt(s + g * g)) / lr + l2 if lr else 0.0
