@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from itertools import islice
+from reprlib import repr as brief
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from sparsetable._checks import one_of, whole_number
+from sparsetable._checks import LISTS, extent, one_of, shape_of, whole_number
 from sparsetable._store import CPU, device_of, place_of
-from sparsetable._store.base import MAX_WIDTH, Array, Device
+from sparsetable._store.base import MAX_BATCH, MAX_WIDTH, Array, Device, Store
 from sparsetable._store.overflow import largest_finite
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -38,10 +40,10 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
 
 def as_row_shape(dim: Any) -> tuple[int, ...]:
     sizes = dim if isinstance(dim, Iterable) and not isinstance(dim, str) else [dim]
-    shape = tuple(whole_number("dim", size, 1) for size in sizes)
+    shape = tuple(whole_number("dim", size, 1) for size in islice(sizes, _MAX_AXES + 1))
     if math.prod(shape) > MAX_WIDTH or len(shape) > _MAX_AXES:
         raise ValueError(
-            f"a row has at most {MAX_WIDTH:,} elements on {_MAX_AXES} axes, got dim={dim}. "
+            f"a row has at most {MAX_WIDTH:,} elements on {_MAX_AXES} axes, got dim={brief(dim)}. "
             "dim is the size of one row; the number of rows grows by itself."
         )
     return shape
@@ -49,6 +51,8 @@ def as_row_shape(dim: Any) -> tuple[int, ...]:
 
 def as_tensor(array: Any, name: str) -> tuple[Device, Array]:
     """An array of rows, of a dtype that tables hold, on the device that it is on."""
+    if isinstance(array, LISTS) and extent(shape := shape_of(name, array)) > MAX_BATCH:
+        raise ValueError(f"{name} has shape {shape}, which is too much for lists; pass an array")
     device = device_of(array)
     array = device.asarray(array)
     if not array.ndim:
@@ -123,17 +127,40 @@ def _check_range(integers: Array, dtype: np.dtype[Any], name: str) -> None:
             raise OverflowError(f"{name} has {value}, which {dtype} cannot hold; use a wider dtype")
 
 
-def broadcast_rows(device: Device, values: Array, keys: Array, row: tuple[int, ...]) -> Array:
-    """`values` as a 2-D array with a row for each key."""
-    if values.shape != keys.shape + row and (keys.size or values.shape != (0,)):
+def as_rows(
+    store: Store,
+    values: Any,
+    keys: Array,
+    dtype: np.dtype[Any],
+    name: str,
+    casting: str = "same_kind",
+) -> Array:
+    """`values`, cast and broadcast to a 2-D array with a row for each key."""
+    device, layout = store.device, store.layout
+    wanted = keys.shape + layout.shape
+    if _is_longer(values, wanted, name):
+        raise _broadcast_error(shape_of(name, values), keys.shape, layout.shape)
+    values = cast(device, values, dtype, name, casting)
+    if values.shape != wanted and (keys.size or values.shape != (0,)):
         try:
-            values = device.xp.broadcast_to(values, keys.shape + row)
+            values = device.xp.broadcast_to(values, wanted)
         except ValueError:
-            raise ValueError(
-                f"values of shape {values.shape} do not broadcast to {keys.shape + row}, "
-                f"which is the keys' shape {keys.shape} and then the row's {row}"
-            ) from None
-    return values.reshape(keys.size, math.prod(row))
+            raise _broadcast_error(values.shape, keys.shape, layout.shape) from None
+    return values.reshape(keys.size, layout.width)
+
+
+def _is_longer(values: Any, shape: tuple[int, ...], name: str) -> bool:
+    """Whether lists hold more than `shape` does, which is known before they are converted."""
+    return isinstance(values, LISTS) and extent(shape_of(name, values)) > extent(shape)
+
+
+def _broadcast_error(
+    got: tuple[int, ...], keys: tuple[int, ...], row: tuple[int, ...]
+) -> ValueError:
+    return ValueError(
+        f"values of shape {got} do not broadcast to {keys + row}, "
+        f"which is the keys' shape {keys} and then the row's {row}"
+    )
 
 
 def as_factor(
@@ -142,6 +169,8 @@ def as_factor(
     """A gradient or weights. These must have exactly their shape: broadcasting would hide a bug."""
     if device is not CPU and place_of(values) == "cpu":
         return device.asarray(as_factor(CPU, values, dtype, shape, name))
+    if _is_longer(values, shape, name):
+        raise ValueError(f"{name} must have shape {shape}, got {shape_of(name, values)}")
     array = device.asarray(values)
     if array.dtype != dtype:
         with np.errstate(over="ignore"):  # the step refuses what became infinite

@@ -9,7 +9,7 @@ import numpy as np
 from sparsetable._arrays import as_factor
 from sparsetable._checks import one_of
 from sparsetable._store.base import Array, Gradient, Store
-from sparsetable.keys import as_keys
+from sparsetable.keys import as_keys, batch_shape
 
 
 class Bags(NamedTuple):
@@ -29,7 +29,7 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
         offsets = as_offsets(offsets, "offsets", len(keys), "len(keys)")
         shape: tuple[int, ...] = (len(offsets) - 1,)
     elif keys.ndim:
-        shape = keys.shape[:-1]
+        shape = batch_shape(keys, "keys")[:-1]  # empty bags count too
         offsets = device.xp.arange(math.prod(shape) + 1) * keys.shape[-1]
     else:
         raise ValueError("one key is no bag; pass a list of keys, or use lookup")

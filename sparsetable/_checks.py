@@ -1,4 +1,4 @@
-"""Checks of single settings. Each returns the plain Python value, or raises naming the setting."""
+"""Checks of single arguments. Each returns a plain Python value, or raises naming the argument."""
 
 import math
 import numbers
@@ -10,6 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 _Kind = TypeVar("_Kind")
+
+LISTS = (list, tuple, range)
+MAX_DEPTH = 64  # NumPy's most axes
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
@@ -47,6 +50,25 @@ def short_list(name: str, values: Any, most: int) -> list[Any]:
     if len(entries := list(islice(values, most + 1))) > most:
         raise ValueError(f"{name} must have at most {most:,} entries, got {brief(values)}")
     return entries
+
+
+def shape_of(name: str, values: Any) -> tuple[int, ...]:
+    """np.shape, from the first entries alone: a range, or a list that repeats one, can be vast."""
+    shape: tuple[int, ...] = ()
+    while isinstance(values, LISTS):
+        if len(shape) == MAX_DEPTH:
+            raise ValueError(f"{name} has lists nested more than {MAX_DEPTH} deep, or holds itself")
+        if not values:
+            return (*shape, 0)
+        length = values.index(values[-1]) + 1 if isinstance(values, range) else len(values)
+        shape, values = (*shape, length), values[0]
+    inner = getattr(values, "shape", ())
+    return (*shape, *inner) if isinstance(inner, tuple) else shape
+
+
+def extent(shape: tuple[int, ...]) -> int:
+    """The elements of a shape, as if its empty axes were not there: those still take time."""
+    return math.prod(filter(None, shape))
 
 
 def instance_of(name: str, value: Any, kind: type[_Kind]) -> _Kind:

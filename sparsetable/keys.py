@@ -3,19 +3,19 @@
 import numbers
 import reprlib
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
+from sparsetable._checks import LISTS, extent, shape_of
 from sparsetable._keys import are_keys, from_objects, hash_integers, hash_objects
 from sparsetable._store import CPU, place_of
-from sparsetable._store.base import Array, Device
+from sparsetable._store.base import MAX_BATCH, Array, Device
 
 __all__ = ["hash_keys"]
-
-_LISTS = (list, tuple, range)
 
 
 def as_keys(keys: Any, device: Device = CPU, name: str = "keys") -> Array:
@@ -26,12 +26,18 @@ def as_keys(keys: Any, device: Device = CPU, name: str = "keys") -> Array:
         return keys
     if type(keys) is int and -(2**63) <= keys < 2**63:
         return np.array(keys, np.int64)
-    if isinstance(keys, _LISTS):
+    if isinstance(keys, (list, tuple)):
         flat = np.empty(len(keys), np.int64)
         if from_objects(keys if type(keys) is list else list(keys), flat) < 0:
             return flat
-        if all(np.ndim(part) for part in keys):
-            return _stack([as_keys(part, CPU, name) for part in keys], name)
+    shape = batch_shape(keys, name)
+    if isinstance(keys, (list, tuple)) and all(shape_of(name, part) for part in keys):
+        if any(shape_of(name, part) != shape[1:] for part in keys):
+            raise ValueError(
+                f"{name} must be rectangular, got lists of different lengths. "
+                "Pass them flat; to pool them, give offsets too."
+            )
+        return np.stack([as_keys(part, CPU, name) for part in keys])
     if columns := _columns(keys):
         return np.stack([as_keys(column, CPU, name) for column in columns], axis=1)
     array = _exact_array(keys)
@@ -45,8 +51,18 @@ def as_keys(keys: Any, device: Device = CPU, name: str = "keys") -> Array:
     return flat.reshape(array.shape)
 
 
+def batch_shape(keys: Any, name: str) -> tuple[int, ...]:
+    """The shape that `keys` would have, refused before any is read if they are too many."""
+    if extent(shape := shape_of(name, keys)) > MAX_BATCH:
+        raise ValueError(
+            f"one call takes at most {MAX_BATCH:,} keys, got {name} of shape {shape}; split them"
+        )
+    return shape
+
+
 def _as_gpu_keys(keys: Any, device: Device, name: str) -> Array:
     if place_of(keys).startswith("cuda") and (keys := device.asarray(keys)).dtype.kind in "iu":
+        batch_shape(keys, name)
         with device.active():
             keys = keys.view(np.int64) if keys.dtype == np.uint64 else keys
             return keys.astype(np.int64, order="C", copy=False)
@@ -76,20 +92,23 @@ def hash_keys(
     """
     if null is not None and not isinstance(null, str):
         raise TypeError(f"null must be the text that stands in for a null, got {null!r}")
+    batch_shape(values, "values")
     columns = _columns(values)
     if isinstance(salt, str | bytes) or not isinstance(salt, Iterable):
         if not columns:
             return _hash_column(values, _seed(salt), null)
         salt = [salt] * len(columns)
-    seeds = [_seed(each) for each in salt]
+    count = len(columns)
     if not columns:
-        array = _exact_array(values)
-        columns = [array[..., i] for i in range(array.shape[-1])] if array.ndim else []
-    if len(seeds) != len(columns) or not seeds:
+        values = _exact_array(values)
+        count = values.shape[-1] if values.ndim else 0
+    seeds = [_seed(each) for each in islice(salt, count + 1)]  # it may be endless
+    if len(seeds) != count or not seeds:
         raise ValueError(
-            f"salt has {len(seeds)} entries but values has {len(columns)} columns; "
-            "give one salt, or one for each column"
+            f"salt has {len(seeds)}{' or more' * (len(seeds) > count)} entries but values has "
+            f"{count} columns; give one salt, or one for each column"
         )
+    columns = columns or [values[..., i] for i in range(count)]
     hashed = [_hash_column(column, seed, null) for column, seed in zip(columns, seeds, strict=True)]
     return np.stack(hashed, axis=-1)
 
@@ -138,7 +157,12 @@ def _columns(frame: Any) -> list[Any]:
 
 def _exact_array(values: Any) -> NDArray[Any]:
     """An array in which no integer has become a float, and no null a number."""
-    if isinstance(values, (*_LISTS, int, str, bytes)):
+    if (
+        isinstance(values, range)
+        and max(map(abs, (values.start, values.stop, values.step))) < 2**62
+    ):
+        return values.start + values.step * np.arange(len(values))
+    if isinstance(values, (*LISTS, int, str, bytes)):
         return np.array(values, object)
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
         return np.array(values.tolist(), object)
@@ -159,15 +183,6 @@ def _as_int64(array: NDArray[Any]) -> NDArray[np.int64]:
     return (
         np.require(array, np.int64, ["C", "A"]) if array.size else np.empty(array.shape, np.int64)
     )
-
-
-def _stack(parts: list[NDArray[np.int64]], name: str) -> NDArray[np.int64]:
-    if len({part.shape for part in parts}) > 1:
-        raise ValueError(
-            f"{name} must be rectangular, got lists of different lengths. "
-            "Pass them flat; to pool them, give offsets too."
-        )
-    return np.stack(parts)
 
 
 def _worst(array: NDArray[Any]) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 
 from sparsetable._arrays import as_tensor
 from sparsetable._bags import as_offsets
+from sparsetable._checks import MAX_DEPTH, short_list
 from sparsetable._store.base import Array
 
 
@@ -19,7 +20,7 @@ class LoDTensor:
         self._device, self._data = as_tensor(data, "data")
         self._levels: list[Array] = []
         count, counted = len(self._data), "len(data)"
-        for depth, level in reversed(list(enumerate(lod))):
+        for depth, level in reversed(list(enumerate(short_list("lod", lod, MAX_DEPTH)))):
             self._levels.insert(0, as_offsets(level, f"lod[{depth}]", count, counted))
             count, counted = len(self._levels[0]) - 1, f"the number of sequences in lod[{depth}]"
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import as_tensor, cast, check_indices, is_plain
+from sparsetable._arrays import as_rows, as_tensor, cast, check_indices, is_plain
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._store import get_device, on_its_device
+from sparsetable._store import get_device, on_its_device, place_of
 from sparsetable._store.base import Array, Device, Gradient, Layout, matrix, widened
 from sparsetable._store.local import LocalStore
 from sparsetable.keys import as_keys
@@ -227,18 +227,26 @@ class SelectedRows:
 
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
         """As SparseTable.get."""
-        return self._as_table().get(keys, default, out=out)
+        return self._apart_from(out).get(keys, default, out=out)
 
     def get_into(self, keys: Any, out: Any) -> Array:
         """As SparseTable.get_into."""
-        return self._as_table().get_into(keys, out)
+        return self._apart_from(out).get_into(keys, out)
+
+    def _apart_from(self, out: Any) -> SparseTable:
+        """The table; or a copy, if filling `out` would change the rows that are being read."""
+        table, device = self._as_table(), self._device
+        is_array = hasattr(out, "__dlpack__") and place_of(out) == device.name
+        overlaps = is_array and device.may_overlap(device.asarray(out), self.value)
+        return table.copy() if overlaps else table
 
     @on_its_device
     def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
         """As SparseTable.set. Repeated rows are merged first, each at its first position."""
         keys, table = as_keys(keys, self._device), self._as_table()
         _check_rows(keys, self._height)
-        values = cast(self._device, values, table.dtype, "values", casting)
+        values = as_rows(table._store, values, keys, table.dtype, "values", casting)
+        values = values.reshape(keys.shape + table.row_shape)
         if self._device.may_overlap(values, self.value):
             values = values.copy()
         with table._store.lock.writing:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from sparsetable._arrays import as_dtype, as_out, as_row_shape, broadcast_rows, cast, is_plain
+from sparsetable._arrays import as_dtype, as_out, as_row_shape, as_rows, is_plain
 from sparsetable._checkpoint import tables
 from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checkpoint.parts import stores_of
@@ -148,8 +148,7 @@ class SparseTable:
         store, keys = self._store, as_keys(keys, self._store.device)
         if default is None:
             return self._read(keys, "zeros", out)
-        default = cast(store.device, default, store.layout.read_dtype, "default")
-        rows = broadcast_rows(store.device, default, keys, self.row_shape).copy()
+        rows = as_rows(store, default, keys, store.layout.read_dtype, "default").copy()
         rows = store.read(keys, "keep", rows.reshape(keys.shape + self.row_shape))
         if out is None:
             return rows
@@ -224,9 +223,8 @@ class SparseTable:
         Returns `is_new`, true at the first occurrence of each key that had no row.
         `casting="no"` refuses values of any dtype but the table's.
         """
-        device, keys = self._store.device, as_keys(keys, self._store.device)
-        values = cast(device, values, self.dtype, "values", casting)
-        rows = broadcast_rows(device, values, keys, self.row_shape)
+        store, keys = self._store, as_keys(keys, self._store.device)
+        rows = as_rows(store, values, keys, store.layout.dtype, "values", casting)
         return _plain(self._write(keys.reshape(-1), rows).reshape(keys.shape))
 
     def __setitem__(self, keys: Any, values: Any) -> None:
@@ -235,9 +233,8 @@ class SparseTable:
     @on_its_device
     def add(self, keys: Any, values: Any) -> None:
         """Add to rows. A repeated key gets the sum of its values; an absent row starts at zero."""
-        device, keys = self._store.device, as_keys(keys, self._store.device)
-        values = cast(device, values, widened(self.dtype), "values")
-        self._add(keys.reshape(-1), broadcast_rows(device, values, keys, self.row_shape))
+        store, keys = self._store, as_keys(keys, self._store.device)
+        self._add(keys.reshape(-1), as_rows(store, values, keys, widened(self.dtype), "values"))
 
     def erase(self, keys: Any) -> int:
         """Remove the rows that these keys have, and return how many went."""

@@ -78,8 +78,9 @@ def test_a_subclass_that_skips_init_raises(kind):
             call(Careless())
 
 
-def test_inputs_that_another_thread_changes_leave_the_table_consistent():
-    table, rng = st.EmbeddingTable(8, optimizer=st.optim.SGD()), np.random.default_rng(0)
+@pytest.mark.parametrize("bounds", [{}, {"admit_after": 2, "max_rows": 9000, "padding_key": 0}])
+def test_inputs_that_another_thread_changes_leave_the_table_consistent(bounds):
+    table, rng = st.EmbeddingTable(8, optimizer=st.optim.SGD(), **bounds), np.random.default_rng(0)
     keys, offsets, stop = np.arange(40_000), np.arange(0, 40_001, 4), threading.Event()
     grad, dense = np.ones((40_000, 8), np.float32), np.ones((40_000, 8), np.float32)
 
@@ -106,5 +107,5 @@ def test_inputs_that_another_thread_changes_leave_the_table_consistent():
     finally:
         stop.set()
         scribbler.join()
-    assert table.step >= 15
+    assert table.step >= 15 and len(table) <= (table.max_rows or len(table))
     assert np.array_equal(table.index(table.keys()), np.arange(len(table)))

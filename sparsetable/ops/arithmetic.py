@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from sparsetable._arrays import as_out, cast, check_indices
-from sparsetable._checks import instance_of, real_number
+from sparsetable._checks import instance_of, real_number, shape_of
 from sparsetable._store import on_its_device
 from sparsetable._store.base import Array, widened
 from sparsetable.ops.dense import take
@@ -29,7 +29,7 @@ def merge_average(*xs: SelectedRows) -> SelectedRows:
 @on_its_device
 def add_to_dense(x: SelectedRows, dense: Any) -> Array:
     """Add `x` to the array `dense`, in place. Returns `dense`."""
-    device, shape = instance_of("x", x, SelectedRows)._device, tuple(np.shape(dense))
+    device, shape = instance_of("x", x, SelectedRows)._device, shape_of("dense", dense)
     if not shape or shape[1:] != x.value.shape[1:] or x.height not in (None, shape[0]):
         raise ValueError(
             f"x has height {x.height} and rows of shape {x.value.shape[1:]}, "

@@ -14,7 +14,7 @@ from sparsetable._arrays import (
     is_aligned,
     is_plain,
 )
-from sparsetable._checks import whole_number
+from sparsetable._checks import MAX_DEPTH, extent, shape_of, short_list, whole_number
 from sparsetable._store import CPU, get_device, on_its_device, place_of
 from sparsetable._store.base import Array, Device, matrix
 from sparsetable.keys import as_keys
@@ -24,16 +24,19 @@ def fill(
     shape: Any, value: Any, *, dtype: Any = "float32", device: Any = "cpu", force_cpu: bool = False
 ) -> Array:
     """An array of `shape`, from `value`, which lists its elements in row-major order."""
-    shape = tuple(whole_number("shape", size) for size in (shape if np.ndim(shape) else [shape]))
+    sizes = short_list("shape", shape, MAX_DEPTH) if shape_of("shape", shape) else [shape]
+    shape = tuple(whole_number("shape", size) for size in sizes)
     target, dtype = get_device("cpu" if force_cpu else device), as_dtype(dtype)
-    if dtype.kind in "iub" and CPU.asarray(value).dtype.kind == "f":
-        value = _whole_numbers(value, dtype)
-    values = cast(CPU, value, dtype, "value")
-    if values.size != math.prod(shape):
-        raise ValueError(
-            f"shape {shape} has {math.prod(shape)} elements, but value has {values.size}"
-        )
-    return target.asarray(values.reshape(shape).copy())
+    given = shape_of("value", value)
+    if extent(given) <= extent(shape):  # or else it may be too vast to convert
+        if dtype.kind in "iub" and CPU.asarray(value).dtype.kind == "f":
+            value = _whole_numbers(value, dtype)
+        value = cast(CPU, value, dtype, "value")
+        if math.prod(given := value.shape) == math.prod(shape):
+            return target.asarray(value.reshape(shape).copy())
+    raise ValueError(
+        f"shape {shape} has {math.prod(shape)} elements, but value has {math.prod(given)}"
+    )
 
 
 def _whole_numbers(value: Any, dtype: np.dtype[Any]) -> list[int]:
@@ -54,7 +57,7 @@ def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Arra
     Of repeated indices into `dst`, the last wins. `src` and `dst` may overlap.
     """
     device, source = as_tensor(src, "src")
-    shape, index = tuple(np.shape(dst)), as_keys(index, device, "index")
+    shape, index = shape_of("dst", dst), as_keys(index, device, "index")
     if source.ndim != 2 or len(shape) != 2 or source.shape[1] != shape[1]:
         raise ValueError(
             f"src and dst must be matrices of one width, got shapes {source.shape} and {shape}"

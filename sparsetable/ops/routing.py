@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from sparsetable._arrays import check_indices
-from sparsetable._checks import instance_of, whole_number
+from sparsetable._checks import instance_of, short_list, whole_number
 from sparsetable._store import device_of, on_its_device
 from sparsetable._store.base import Array, Device
 from sparsetable.keys import as_keys
@@ -39,7 +39,7 @@ def merge_ids(ids: Any, parts: Iterable[Any], rows: Iterable[Any]) -> Array:
 
     As in `lookup_table`, a last axis of 1 in `ids` becomes the row.
     """
-    parts, rows = list(parts), list(rows)
+    parts, rows = short_list("parts", parts, _MAX_SHARDS), short_list("rows", rows, _MAX_SHARDS)
     if len(parts) != len(rows) or not parts:
         raise ValueError(f"each part needs its rows; got {len(parts)} parts and {len(rows)} rows")
     pieces = [
@@ -63,8 +63,9 @@ def _rows_of(known: SelectedRows, ids: Array) -> Array:
 def split_selected_rows(x: SelectedRows, height_sections: Iterable[int]) -> list[SelectedRows]:
     """Divide `x` into consecutive sections of these heights. Each one's rows count from 0."""
     device = instance_of("x", x, SelectedRows)._device
-    heights = [whole_number("a height section", height) for height in height_sections]
-    whole_number("the number of height_sections", len(heights), 1, _MAX_SHARDS)
+    heights = short_list("height_sections", height_sections, _MAX_SHARDS)
+    heights = [whole_number("a height section", height) for height in heights]
+    whole_number("the number of height_sections", len(heights), 1)
     starts = [0, *accumulate(heights)]
     total = whole_number("the sum of height_sections", starts.pop())
     check_indices(x.rows, total, "row", "height_sections")
