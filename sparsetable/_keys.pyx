@@ -7,13 +7,15 @@ from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
 from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
-from libc.stdint cimport UINT64_MAX, int64_t, uint64_t
+from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
 
 from sparsetable._store.cpu.intrinsics cimport prefetch
 from sparsetable._store.formulas cimport mix
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
+
+include "_xxh3.pxi"
 
 cnp.import_array()
 
@@ -84,7 +86,7 @@ cdef inline bint is_decimal(const char* text, Py_ssize_t length, uint64_t* bits)
 
 @cython.final
 cdef class Hasher:
-    """Lends xxhash one text after another as a buffer, which saves making bytes of each."""
+    """Lends xxhash one long text after another as a buffer, which saves making bytes of each."""
 
     cdef const char* text
     cdef Py_ssize_t length
@@ -105,7 +107,9 @@ cdef class Hasher:
             self.text, self.length = PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value)
         if is_decimal(self.text, self.length, &bits):
             return hash_integer(bits, self.salt)
-        return PyLong_AsUnsignedLongLongMask(xxh3(self, self.seed) if self.salt else xxh3(self))
+        if self.length <= LONGEST_SHORT:
+            return short_xxh3(<const uint8_t*>self.text, self.length, self.salt)
+        return PyLong_AsUnsignedLongLongMask(xxh3(self, self.seed))
 
 
 def hash_integers(const int64_t[::1] values, uint64_t salt, int64_t[::1] keys):

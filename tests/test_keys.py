@@ -102,6 +102,15 @@ def test_text_is_xxh3_unless_it_is_an_integer(text):
     assert st.hash_keys(text, salt="s") == st.hash_keys(text.encode(), salt="s")
 
 
+@pytest.mark.parametrize("salt", ["", "user", "item"])
+def test_text_of_every_length_hashes_as_xxhash_does(salt):
+    rng, seed = np.random.default_rng(0), xxhash.xxh3_64_intdigest(salt.encode()) if salt else 0
+    texts = [rng.bytes(length) for length in range(300) for _ in range(20)]
+    texts = [text for text in texts if not text.removeprefix(b"-").isdigit()]
+    expected = [xxhash.xxh3_64_intdigest(text, seed) for text in texts]
+    assert st.hash_keys(texts, salt=salt).view(np.uint64).tolist() == expected
+
+
 @pytest.mark.parametrize(
     "value", [0, 7, -7, 2**63 - 1, 2**63, -(2**63), 2**64 - 1, 2**64, -(2**63) - 1, 10**30]
 )

@@ -16,9 +16,13 @@ namespace st {
 ST_FN void prefetch(const void* at) { __builtin_prefetch(at); __asm__ volatile(""); }
 ST_FN void prefetch_to_write(const void* at) { __builtin_prefetch(at, 1); __asm__ volatile(""); }
 
+// The compiler moves no load or store across this.
+ST_FN void keep_order() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
+
 ST_FN int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
 ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
+ST_FN uint64_t reverse_bytes(uint64_t x) { return __builtin_bswap64(x); }
 ST_FN uint64_t multiply_high(uint64_t a, uint64_t b) { return (__uint128_t)a * b >> 64; }
 
 // The largest x for which multiply_high(x, b) < a, where 0 < a < b.

@@ -6,9 +6,11 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
 
     void prefetch(const void* address)
     void prefetch_to_write(const void* address)
+    void keep_order()
     int64_t take_next(int64_t* counter)
     int lowest_bit(uint64_t x)
     int count_bits(uint64_t x)
+    uint64_t reverse_bytes(uint64_t x)
     uint64_t multiply_high(uint64_t a, uint64_t b)
     uint64_t divide_high(uint64_t a, uint64_t b)
     unsigned match_five(const uint64_t* words, uint64_t word)
