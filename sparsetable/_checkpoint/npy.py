@@ -4,7 +4,7 @@ import math
 import mmap
 import os
 import struct
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, suppress
 from io import FileIO
 from pathlib import Path
@@ -111,23 +111,31 @@ class Reader(AbstractContextManager["Reader"]):
     def read_into(self, out: NDArray[Any], advance: Advance, threads: int = 1) -> None:
         data, start = _bytes_of(out), self._at
 
-        def fetch(at: int) -> memoryview:
+        def fetch(at: int, earlier: Future[None] | None = None) -> None:
             block, done = data[at : at + _BLOCK], 0
             while done < len(block):
                 count = os.preadv(self._file.fileno(), [block[done:]], start + at + done)
                 if not count:
                     raise damaged(self._path, "it was cut while it was being read")
                 done += count
-            return block
+            if earlier:
+                earlier.result()
+            self._hash.update(block)  # in order, and by the thread that has it in its cache
+            advance(len(block))
 
         starts = range(0, len(data), _BLOCK)
-        pool = ThreadPoolExecutor(threads) if threads > 1 and len(starts) > 2 else None
-        try:
-            for block in pool.map(fetch, starts) if pool else map(fetch, starts):
-                self._hash.update(block)
-                advance(len(block))
-        finally:
-            if pool:
+        if threads == 1 or len(starts) <= 2:
+            for at in starts:
+                fetch(at)
+        else:
+            pool, fetches = ThreadPoolExecutor(threads), list[Future[None]]()
+            try:
+                for at in starts:
+                    fetches.append(pool.submit(fetch, at, *fetches[-1:]))
+                wait(fetches, return_when=FIRST_EXCEPTION)
+                for each in fetches:
+                    each.result()
+            finally:
                 pool.shutdown(cancel_futures=True)
         self._at, self._left = start + len(data), self._left - len(out)
         if not self._left and self._hash.hexdigest() != self._entry.xxh3:
