@@ -81,6 +81,26 @@ def test_rounding_to_half_precision_matches_numpy(dtype, width):
     np.testing.assert_array_equal(table.values().astype(np.float32), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("width", [1, 2, 4, 7, 16, 100, 256, 300])
+def test_an_unseen_key_reads_the_same_in_any_company(dtype, width):
+    table, rng = st.EmbeddingTable(width, dtype=dtype, padding_key=0), np.random.default_rng(0)
+    keys = rng.integers(0, 400, 5000)
+    alone = np.array([table[key] for key in range(400)])
+    table.insert(np.arange(0, 400, 3))
+    assert np.array_equal(table[keys], alone[keys])
+    bags = keys.reshape(2, -1)
+    assert np.array_equal(table.pool(bags), alone[bags].cumsum(axis=1)[:, -1])
+
+
+@pytest.mark.parametrize("width", [1, 64])  # in order, and by groups
+def test_a_scatter_of_any_width_keeps_the_last(threads, width):
+    threads(3)
+    dst, positions = np.zeros((1000, width), np.int64), np.arange(20_000)
+    st.ops.copy_matrix_rows(np.repeat(positions[:, None], width, 1), positions % 1000, dst, False)
+    assert (dst == positions[-1000:, None]).all()
+
+
 def test_churn_leaves_nothing_behind():
     table = st.SparseTable(1)
     table[np.arange(-5, 0)] = 0

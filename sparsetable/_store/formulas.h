@@ -77,11 +77,16 @@ ST_FN float sine(float x) {
 
 ST_FN float unit_uniform(u64 stream, u32 j) { return open_unit(random_word(stream, j)); }
 
-// Box and Muller's transform. The result lies within 5.8 of zero.
+// Box and Muller's transform, in its two factors. The result lies within 5.8 of zero.
+ST_FN float normal_radius(u32 word) { return sqrt(-2 * logarithm(open_unit(word))); }
+
+ST_FN float normal_sine(u64 stream, u32 word) {
+  return sine((open_unit(mix32(word + (u32)stream)) - 0.5f) * 3.14159265f);
+}
+
 ST_FN float unit_normal(u64 stream, u32 j) {
   u32 word = random_word(stream, j);
-  float angle = (open_unit(mix32(word + (u32)stream)) - 0.5f) * 3.14159265f;
-  return sqrt(-2 * logarithm(open_unit(word))) * sine(angle);
+  return normal_radius(word) * normal_sine(stream, word);
 }
 
 ST_FN double first_value(float unit, double shift, double scale) { return shift + scale * unit; }

@@ -6,8 +6,10 @@ cdef extern from "formulas.h" namespace "st" nogil:
     uint64_t unmix(uint64_t x)
 
     uint64_t stream(uint64_t seed, uint64_t key, uint64_t step)
-    float unit_uniform(uint64_t stream, uint32_t j)
-    float unit_normal(uint64_t stream, uint32_t j)
+    uint32_t random_word(uint64_t stream, uint32_t j)
+    float open_unit(uint32_t word)
+    float normal_radius(uint32_t word)
+    float normal_sine(uint64_t stream, uint32_t word)
     double first_value(float unit, double shift, double scale)
 
     float from_bfloat16(uint16_t x)

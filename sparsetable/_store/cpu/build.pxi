@@ -12,6 +12,7 @@ from sparsetable._store.cpu.threads cimport release_gil, restore_gil, run, threa
 
 cdef enum:
     MAX_BUILDERS = 8
+    PAGE_BUCKETS = 64
 
 
 cdef struct Stretch:
@@ -30,25 +31,27 @@ cdef struct Build:
 cdef void build_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Build job = (<Build*>context)[0]
     cdef Stretch* stretch = <Stretch*>share_of(job.stretches, task)
-    cdef uint64_t first = job.index.size * task // job.tasks
-    cdef uint64_t homes = job.index.size * (task + 1) // job.tasks - first
+    cdef Bucket* first = job.index.buckets + job.index.size * task // job.tasks
+    cdef Bucket* end = job.index.buckets + job.index.size * (task + 1) // job.tasks
     cdef uint64_t hashes[CHUNK]
     cdef Bucket* at[CHUNK + AHEAD]
     cdef uint32_t slots[CHUNK]
-    cdef uint64_t hash, bucket
+    cdef Bucket* bucket
     cdef Py_ssize_t i, n, own, chunk
     stretch.repeats, stretch.spilled = False, 0
+    for i in range(pieces(end - first, PAGE_BUCKETS)):
+        claim(first + i * PAGE_BUCKETS)
     for chunk in range(pieces(job.n, CHUNK)):
         n, own = min(<Py_ssize_t>CHUNK, job.n - chunk * CHUNK), 0
         for i in range(n):
             hashes[i] = hash_of(job.index.seed, job.keys[chunk * CHUNK + i])
+        find_homes(job.index, hashes, n, at)
         for i in range(n):
-            hash = hashes[i]
-            bucket = multiply_high(hash, job.index.size)
-            hashes[own], at[own], slots[own] = hash, job.index.buckets + bucket, chunk * CHUNK + i
-            own += bucket - first < homes
+            bucket = at[i]
+            hashes[own], at[own], slots[own] = hashes[i], bucket, chunk * CHUNK + i
+            own += <size_t>(bucket - first) < <size_t>(end - first)
         while own:
-            own = place_round(stretch, job.index.buckets + first + homes, hashes, at, slots, own)
+            own = place_round(stretch, end, hashes, at, slots, own)
 
 
 cdef inline Py_ssize_t place_round(

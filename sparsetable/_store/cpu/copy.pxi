@@ -14,14 +14,19 @@ cdef struct Copy:
 
 cdef void gather_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Copy job = (<Copy*>context)[0]
-    cdef Py_ssize_t i, start = task * job.chunk, ahead = rows_ahead(job.nbytes)
+    cdef Py_ssize_t start = task * job.chunk, n = min(job.chunk, job.n - start)
+    cdef Matrix to = Matrix(row_at(job.target, start), job.target.stride)
+    gather_rows(to, job.source, job.height, job.index + start, n, job.nbytes)
+
+
+cdef void scatter_in_order(Copy job) noexcept nogil:
+    cdef Py_ssize_t i, ahead = rows_ahead(job.nbytes)
     cdef uint64_t row
-    for i in range(start, min(start + job.chunk, job.n)):
-        if i + ahead < job.n:
-            prefetch_row(row_at(job.source, job.index[i + ahead]), job.nbytes, False)
+    for i in range(job.n):
+        prefetch_row(row_at(job.target, job.index[min(i + ahead, job.n - 1)]), job.nbytes, True)
         row = job.index[i]
         if row < job.height:
-            copy_row(row_at(job.target, i), row_at(job.source, row), job.nbytes)
+            copy_row(row_at(job.target, row), row_at(job.source, i), job.nbytes)
 
 
 cdef void scatter_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
@@ -56,9 +61,14 @@ def copy_rows(
     job.nbytes = cnp.PyArray_DIM(source, 1) * cnp.PyArray_ITEMSIZE(source)
     job.height, job.chunk = cnp.PyArray_DIM(source if gather else target, 0), chunk_for(job.nbytes)
     cdef Py_ssize_t work = job.n * (LINE + job.nbytes)
+    cdef int threads = threads_for(work)
     if gather:
         state = release_gil(work)
-        run(gather_task, &job, pieces(job.n, job.chunk), threads_for(work))
+        run(gather_task, &job, pieces(job.n, job.chunk), threads)
+        restore_gil(state)
+    elif threads == 1 or threads * job.nbytes <= 4 * LINE:  # sharing would not repay grouping
+        state = release_gil(work)
+        scatter_in_order(job)
         restore_gil(state)
     else:
         batch = group(NULL, index, None, None, job.nbytes)

@@ -19,7 +19,7 @@ STATE_NUMBERS = (STATE, STATE + 1)
 cdef Buffer new_column(int column, Py_ssize_t nbytes):
     # Huge pages speed up random access, but the last one is partly wasted: worth it late for
     # the narrow columns that no lookup reads.
-    return new_buffer(nbytes, (16 if column == KEYS or column == CHANGED else 2) * HUGE_PAGE)
+    return new_buffer(nbytes, (16 if column == KEYS or column == CHANGED else 4) * HUGE_PAGE)
 
 
 cdef class Core:
@@ -149,7 +149,8 @@ cdef class Core:
         job.pooling, job.winners = POOLINGS[mode], integers_of(winners)
         cdef Py_ssize_t work = work_for(&self.table, job.read.n + job.bags)
         cdef int threads = threads_for(work)
-        _memory = new_scratch(&job.scratch, read_row(&self.table).nbytes, threads)
+        cdef Py_ssize_t rows = min(job.read.chunk, job.read.n)
+        _memory = new_scratch(&job.scratch, rows * read_row(&self.table).nbytes, threads)
         job.tasks = pieces(job.read.n + job.bags, job.read.chunk)
         self.run_read(pool_task, &job.read, job.tasks, work, threads, keys)
         return out

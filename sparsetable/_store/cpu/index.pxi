@@ -9,10 +9,12 @@
 # gives up any walk of over LONGEST_RUN buckets, and marks the index as jammed. A jammed index has
 # lost entries but is safe to touch, and the write ends by making it anew with another seed.
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
-from sparsetable._store.cpu.intrinsics cimport lowest_bit, match_five, multiply_high, prefetch
+from sparsetable._store.cpu.intrinsics cimport (
+    keep_order, lowest_bit, match_five, multiply_high, prefetch
+)
 from sparsetable._store.formulas cimport mix, unmix
 
 
@@ -33,7 +35,7 @@ cdef enum:
 cdef struct Bucket:
     uint64_t hashes[ENTRIES]
     uint32_t slots[ENTRIES]
-    uint32_t count
+    uint16_t count, zero  # see `claim`
 
 
 cdef struct Index:
@@ -53,6 +55,18 @@ cdef inline int64_t key_of(uint64_t seed, uint64_t hash) noexcept nogil:
 cdef inline Bucket* home(const Index* index, uint64_t hash) noexcept nogil:
     cdef uint64_t moved = -<uint64_t>(hash > index.cursor)
     return index.buckets + multiply_high(hash, index.size & moved | index.old_size & ~moved)
+
+
+cdef inline void find_homes(
+    Index index, const uint64_t* hashes, Py_ssize_t n, Bucket** homes
+) noexcept nogil:
+    """`home` of each hash, in halves, which vector instructions can multiply."""
+    cdef uint64_t size, high, low
+    cdef Py_ssize_t i
+    for i in range(n):
+        size = <uint32_t>(index.size if hashes[i] > index.cursor else index.old_size)
+        high, low = hashes[i] >> 32, <uint32_t>hashes[i]
+        homes[i] = index.buckets + (high * size + (low * size >> 32) >> 32)
 
 
 cdef inline Bucket* last_bucket(const Index* index) noexcept nogil:
@@ -88,8 +102,7 @@ cdef void probe(
     cdef int pending[CHUNK]
     cdef Py_ssize_t i, j, count, waiting = 0, rounds = 0
     cdef bint more
-    for i in range(n):
-        at[i] = home(&index, hashes[i])
+    find_homes(index, hashes, n, at)
     for i in range(min(n, AHEAD)):
         prefetch(at[i])
     for i in range(AHEAD):
@@ -132,6 +145,12 @@ cdef inline Bucket* locate(const Index* index, uint64_t hash) noexcept nogil:
     return bucket
 
 
+cdef inline void claim(Bucket* bucket) noexcept nogil:
+    """Write before reading. A fresh page that is read first faults twice, and stops every core."""
+    bucket.zero = 0
+    keep_order()
+
+
 cdef inline bint place_before(
     Bucket* bucket, const Bucket* end, uint64_t hash, uint32_t slot
 ) noexcept nogil:
@@ -139,6 +158,7 @@ cdef inline bint place_before(
     cdef uint32_t count
     end = reach(bucket, end)
     while bucket < end:
+        claim(bucket)
         count = bucket.count
         if count < ENTRIES:
             bucket.hashes[count], bucket.slots[count], bucket.count = hash, slot, count + 1

@@ -19,7 +19,7 @@ cdef struct Pool:
     const void* weights
     Py_ssize_t bags, tasks
     Pooling pooling
-    Scratch scratch  # one row
+    Scratch scratch  # a row for each key of a chunk
     int64_t* winners  # output, or NULL: for each element of a max, its key's position
 
 
@@ -44,41 +44,53 @@ cdef void pool_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
         pool_bags(job, start, stop, <float*>share_of(job.scratch, thread))
 
 
-cdef void pool_bags(Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare) noexcept nogil:
-    cdef const Table* table = job.read.table
-    cdef const int64_t* keys = job.read.keys
-    cdef const real* weights = <const real*>job.weights
+cdef void find_rows(
+    Read* job, const int64_t* keys, Py_ssize_t n, char* spare, char** rows
+) noexcept nogil:
+    """Point at each key's row as it is read, in the table or in `spare`. Padding gets NULL."""
+    cdef const Table* table = job.table
     cdef Matrix values = table.columns[VALUES]
-    cdef Row row = table.row
-    cdef Pooling pooling = job.pooling
     cdef int64_t slots[CHUNK]
+    cdef Py_ssize_t i, nbytes = read_row(table).nbytes
+    cdef bint in_place = nbytes == table.row.nbytes
+    find_keys(&table.index, keys, n, table.size, slots)
+    if in_place:
+        read_absent(job, keys, slots, n, spare)
+    else:
+        read_rows(job, keys, slots, n, spare)
+    for i in range(n):
+        rows[i] = row_at(values, slots[i]) if in_place & (slots[i] >= 0) else spare + i * nbytes
+    for i in range(n if table.has_padding else 0):
+        rows[i] = <char*>NULL if is_padding(table, keys[i]) else rows[i]
+
+
+cdef void pool_bags(Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare) noexcept nogil:
+    cdef const real* weights = <const real*>job.weights
+    cdef Row row = read_row(job.read.table)
+    cdef Pooling pooling = job.pooling
+    cdef char* rows[CHUNK + AHEAD]
     cdef Py_ssize_t ahead = rows_ahead(row.nbytes), end = job.offsets[stop]
     cdef Py_ssize_t bag, i, j, at = 0, known = 0
     cdef real* to = <real*>job.read.rows + start * row.width
     cdef real* source
     cdef real weight
     cdef double total
-    memset(to, 0, (stop - start) * row.width * sizeof(real))
+    memset(to, 0, (stop - start) * row.nbytes)
     for bag in range(start, stop):
         total = 0
         for i in range(job.offsets[bag], job.offsets[bag + 1]):
             if at == known:
-                at, known = 0, min(<Py_ssize_t>CHUNK, end - i)
-                find_keys(&table.index, keys + i, known, table.size, slots)
+                at, known = 0, min(job.read.chunk, end - i)
+                find_rows(&job.read, job.read.keys + i, known, <char*>spare, rows)
+                for j in range(ahead):
+                    rows[known + j] = <char*>to
                 for j in range(min(known, ahead)):
-                    prefetch_row(row_at(values, max(slots[j], 0)), row.nbytes, False)
-            if at + ahead < known:
-                prefetch_row(row_at(values, max(slots[at + ahead], 0)), row.nbytes, False)
+                    prefetch_row(rows[j], row.nbytes, False)
+            prefetch_row(rows[at + ahead], row.nbytes, False)
+            source = <real*>rows[at]
             at += 1
-            source = <real*>row_at(values, slots[at - 1])
-            if slots[at - 1] < 0:
-                if is_padding(table, keys[i]):
-                    continue
-                source = spare
-                read_absent(&job.read, keys[i], <char*>spare, row.width * sizeof(real))
-            elif is_half(row.element):
-                load_row(spare, source, row)
-                source = spare
+            if not source:
+                continue
             weight = weights[i] if weights else 1
             if pooling == MAX:
                 keep_larger(job, bag, i, to, source, total == 0)

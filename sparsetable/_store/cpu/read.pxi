@@ -1,6 +1,6 @@
 # Finding keys and copying their rows out.
 
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memset
 
 
@@ -46,35 +46,47 @@ cdef void find_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
         for i in range(n):
             found[start + i] = slots[i] >= 0
     if job.rows:
-        read_rows(job, start, slots, n)
+        read_rows(job, job.keys + start, slots, n, job.rows + start * read_row(job.table).nbytes)
 
 
 cdef inline void read_rows(
-    Read* job, Py_ssize_t start, const int64_t* slots, Py_ssize_t n
+    Read* job, const int64_t* keys, const int64_t* slots, Py_ssize_t n, char* to
 ) noexcept nogil:
+    cdef Matrix values = job.table.columns[VALUES]
+    cdef Row row = job.table.row
+    cdef Py_ssize_t i, nbytes = read_row(job.table).nbytes, ahead = rows_ahead(row.nbytes)
+    read_absent(job, keys, slots, n, to)
+    if nbytes == row.nbytes:
+        gather_rows(Matrix(to, nbytes), values, job.table.size, slots, n, nbytes)
+        return
+    for i in range(-min(n, ahead), n):
+        prefetch_row(row_at(values, max(slots[min(i + ahead, n - 1)], 0)), row.nbytes, False)
+        if i >= 0 and slots[i] >= 0:
+            load_row(to + i * nbytes, row_at(values, slots[i]), row)
+
+
+cdef void read_absent(
+    Read* job, const int64_t* keys, const int64_t* slots, Py_ssize_t n, char* to
+) noexcept nogil:
+    """Write row i of `to` wherever keys[i] has no slot."""
     cdef const Table* table = job.table
-    cdef Matrix values = table.columns[VALUES]
-    cdef Row row = table.row
-    cdef Py_ssize_t i, nbytes = read_row(table).nbytes, ahead = rows_ahead(row.nbytes)
-    cdef char* to = job.rows + start * nbytes
-    for i in range(min(n, ahead)):
-        prefetch_row(row_at(values, max(slots[i], 0)), row.nbytes, False)
+    cdef int64_t unseen[CHUNK]
+    cdef uint32_t places[CHUNK]
+    cdef Py_ssize_t i, place, absent = 0, count = 0, nbytes = read_row(table).nbytes
+    cdef int64_t signs = 0
     for i in range(n):
-        if i + ahead < n:
-            prefetch_row(row_at(values, max(slots[i + ahead], 0)), row.nbytes, False)
-        if slots[i] < 0:
-            read_absent(job, job.keys[start + i], to, nbytes)
-        elif nbytes == row.nbytes:
-            copy_row(to, row_at(values, slots[i]), nbytes)
+        signs |= slots[i]
+    for i in range(n if signs < 0 else 0):
+        places[absent] = i
+        absent += slots[i] < 0
+    for i in range(absent):
+        place = places[i]
+        if job.missing == ZEROS or is_padding(table, keys[place]):
+            memset(to + place * nbytes, 0, nbytes)
         else:
-            load_row(to, row_at(values, slots[i]), row)
-        to += nbytes
-
-
-cdef void read_absent(Read* job, int64_t key, char* to, Py_ssize_t nbytes) noexcept nogil:
-    if job.missing == ZEROS or is_padding(job.table, key):
-        memset(to, 0, nbytes)
-    elif job.missing == FIRST_VALUE:
-        first_row(job.table, key, to, job.table.learns)
-    elif not job.lacking:
+            unseen[count], places[count] = keys[place], place
+            count += 1
+    if count and job.missing == FIRST_VALUE:
+        first_rows(table, unseen, places, count, to, True)
+    elif count and not job.lacking:
         job.lacking = True

@@ -2,7 +2,10 @@
 
 cimport numpy as cnp
 from libc.math cimport INFINITY
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport (
+    INT16_MAX, INT32_MAX, INT64_MAX, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t,
+    uint64_t,
+)
 from libc.string cimport memcpy
 
 from sparsetable._store.cpu.intrinsics cimport (
@@ -39,6 +42,12 @@ ctypedef fused number:
     uint64_t
     float
     double
+
+
+ctypedef fused word:  # signed, which the oldest vector instructions can compare
+    int16_t
+    int32_t
+    int64_t
 
 
 cdef struct Row:
@@ -93,7 +102,7 @@ cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes, bint to_write)
     while at < min(nbytes, 32 * LINE):
         prefetch_line(row + at, to_write)
         at += LINE
-    if nbytes % LINE:
+    if nbytes % LINE or <size_t>row % LINE:  # NumPy does not start its arrays on a line
         prefetch_line(row + nbytes - 1, to_write)
 
 
@@ -137,6 +146,41 @@ cdef inline void copy_row(void* target, const void* source, Py_ssize_t nbytes) n
         copy_ends(to, row, nbytes, 2)
     elif nbytes:
         to[0] = row[0]
+
+
+cdef inline void gather_sized(
+    Matrix to, Matrix source, uint64_t height, const int64_t* index, Py_ssize_t n, Py_ssize_t nbytes
+) noexcept nogil:
+    cdef Py_ssize_t i, ahead = min(n, rows_ahead(nbytes))
+    cdef uint64_t row
+    for i in range(ahead):
+        prefetch_row(row_at(source, max(index[i], 0)), nbytes, False)
+    for i in range(n):
+        if i + ahead < n:
+            prefetch_row(row_at(source, max(index[i + ahead], 0)), nbytes, False)
+        row = index[i]
+        if row < height:
+            copy_row(row_at(to, i), row_at(source, row), nbytes)
+
+
+cdef void gather_rows(
+    Matrix to, Matrix source, uint64_t height, const int64_t* index, Py_ssize_t n, Py_ssize_t nbytes
+) noexcept nogil:
+    """to[i] = source[index[i]], where that is in range."""
+    # A short row's loop is compiled for its size. The fewer instructions lie between prefetches,
+    # the more of their page walks overlap.
+    if nbytes == 4:
+        gather_sized(to, source, height, index, n, 4)
+    elif nbytes == 8:
+        gather_sized(to, source, height, index, n, 8)
+    elif nbytes == 16:
+        gather_sized(to, source, height, index, n, 16)
+    elif nbytes == 32:
+        gather_sized(to, source, height, index, n, 32)
+    elif nbytes == 64:
+        gather_sized(to, source, height, index, n, 64)
+    else:
+        gather_sized(to, source, height, index, n, nbytes)
 
 
 cdef inline void add_row(number* to, number* row, number weight, Py_ssize_t width) noexcept nogil:
@@ -207,27 +251,38 @@ cdef inline void load_row(void* to, const void* stored, Row row) noexcept nogil:
         copy_row(to, stored, row.nbytes)
 
 
+cdef inline word largest_word(const word* data, Py_ssize_t n, word mask) noexcept nogil:
+    """(data & mask).max(initial=0). A line of maxima is kept, so that few wait for each other."""
+    cdef word tops[LINE]
+    cdef word top = 0
+    cdef Py_ssize_t i, j, lanes = LINE // sizeof(word), lines = n // lanes
+    for j in range(lanes):
+        tops[j] = 0
+    for i in range(lines):
+        for j in range(lanes):
+            tops[j] = max(tops[j], <word>(data[i * lanes + j] & mask))
+    for j in range(lanes):
+        top = max(top, tops[j])
+    for i in range(lines * lanes, n):
+        top = max(top, <word>(data[i] & mask))
+    return top
+
+
 cdef double magnitude(const void* data, Py_ssize_t n, Element element) noexcept nogil:
     """np.abs(data).max(), with infinity for a NaN. Floats order as their bits do."""
-    cdef uint16_t top16 = 0
-    cdef uint32_t top32 = 0
-    cdef uint64_t top64 = 0
+    cdef int16_t top16
+    cdef int32_t top32
+    cdef int64_t top64
     cdef float single
     cdef double top
-    cdef Py_ssize_t i
     if element == FLOAT32:
-        for i in range(n):
-            top32 = max(top32, <uint32_t>((<const uint32_t*>data)[i] << 1))
-        top32 >>= 1
+        top32 = largest_word[int32_t](<const int32_t*>data, n, INT32_MAX)
         memcpy(&single, &top32, 4)
         top = single
     elif element == FLOAT64:
-        for i in range(n):
-            top64 = max(top64, (<const uint64_t*>data)[i] << 1)
-        top64 >>= 1
+        top64 = largest_word[int64_t](<const int64_t*>data, n, INT64_MAX)
         memcpy(&top, &top64, 8)
     else:
-        for i in range(n):
-            top16 = max(top16, <uint16_t>((<const uint16_t*>data)[i] << 1))
-        top = from_float16(top16 >> 1) if element == FLOAT16 else from_bfloat16(top16 >> 1)
+        top16 = largest_word[int16_t](<const int16_t*>data, n, INT16_MAX)
+        top = from_float16(top16) if element == FLOAT16 else from_bfloat16(top16)
     return top if top == top else INFINITY

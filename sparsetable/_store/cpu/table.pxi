@@ -1,9 +1,6 @@
 # A table as the kernels see it: an index, and columns with one entry for each slot.
 
-from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
-from libc.string cimport memset
-
-from sparsetable._store.formulas cimport first_value, stream, unit_normal, unit_uniform
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 
 from sparsetable._store import base
 
@@ -67,54 +64,3 @@ cdef inline void note_write(const Table* table, int64_t slot, uint64_t count) no
         usage[slot] = now | min((usage[slot] & most) + count, most)
     if table.columns[CHANGED].stride:
         (<uint8_t*>table.columns[CHANGED].data)[slot] = 0xFF
-
-
-cdef inline void draw(
-    const Table* table, int64_t key, real* to, uint32_t start, uint32_t n
-) noexcept nogil:
-    cdef uint64_t source = stream(table.seed, key, 0)
-    cdef double shift = table.shift, scale = table.scale
-    cdef uint32_t j
-    if table.distribution == NORMAL:
-        for j in range(n):
-            to[j] = <real>first_value(unit_normal(source, start + j), shift, scale)
-    elif table.distribution == UNIFORM:
-        for j in range(n):
-            to[j] = <real>first_value(unit_uniform(source, start + j), shift, scale)
-    else:
-        for j in range(n):
-            to[j] = <real>shift
-
-
-cdef void first_row(const Table* table, int64_t key, void* to, bint wide) noexcept nogil:
-    """Write a key's first value: as it is stored, or if `wide`, as it is read."""
-    cdef float drawn[256]
-    cdef uint16_t rounded[256]
-    cdef Row row = table.row
-    cdef Py_ssize_t n, start = 0
-    if not table.learns:
-        memset(to, 0, widened(row).nbytes if wide else row.nbytes)
-    elif row.element == FLOAT32:
-        draw(table, key, <float*>to, 0, row.width)
-    elif row.element == FLOAT64:
-        draw(table, key, <double*>to, 0, row.width)
-    else:
-        while start < row.width:
-            n = min(256, row.width - start)
-            draw(table, key, &drawn[0], start, n)
-            narrow(&rounded[0] if wide else <uint16_t*>to + start, drawn, n, row.element)
-            if wide:
-                widen(<float*>to + start, rounded, n, row.element)
-            start += n
-
-
-cdef inline void first_state(const Table* table, int k, void* to, Py_ssize_t n) noexcept nogil:
-    """Write `n` rows of the optimizer's state number `k`, as they start."""
-    cdef Py_ssize_t j, nbytes = n * table.columns[STATE + k].stride
-    cdef double value = table.first_state[k]
-    if table.row.element == FLOAT64:
-        for j in range(nbytes // 8):
-            (<double*>to)[j] = value
-    else:
-        for j in range(nbytes // 4):
-            (<float*>to)[j] = <float>value

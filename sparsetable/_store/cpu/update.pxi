@@ -105,11 +105,13 @@ cdef inline void load_tile(
     cdef const int64_t* slots = part.slots
     cdef Py_ssize_t g, k, nbytes = widened(row).nbytes
     cdef char* to = tile
+    cdef int64_t key
     for g in range(start, stop):
         if slots[g] >= 0:
             load_row(to, row_at(column, slots[g]), row)
-        else:
-            first_row(table, key_of(job.groups.seed, part.hashes[g]), to, True)
+        else:  # only in a trial
+            key = key_of(job.groups.seed, part.hashes[g])
+            first_rows(table, &key, NULL, 1, to, True)
         to += nbytes
     for k in range(job.states):
         column, to = table.columns[STATE + k], tile + (k + 1) * job.tile_bytes

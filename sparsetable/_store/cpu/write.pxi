@@ -42,21 +42,23 @@ cdef void new_rows_task(void* context, Py_ssize_t task, int thread) noexcept nog
     cdef const Groups* groups = job.groups
     cdef const Table* table = job.table
     cdef Py_ssize_t i, k, word, start = table.size + groups.new_before[task * WORDS], slot = start
+    cdef char* rows = cell(table, VALUES, start)
     cdef uint64_t bits
-    cdef int64_t key
     for word in range(task * WORDS, min((task + 1) * WORDS, pieces(groups.n, 64))):
         bits = groups.is_new[word]
         while bits:
             i = 64 * word + lowest_bit(bits)
             bits &= bits - 1
-            key = keys_of(table)[slot] = key_of(groups.seed, groups.hashes[i])
+            keys_of(table)[slot] = key_of(groups.seed, groups.hashes[i])
             if job.values.data:
                 copy_row(cell(table, VALUES, slot), row_at(job.values, i), table.row.nbytes)
-            elif table.row.nbytes:
-                first_row(table, key, cell(table, VALUES, slot), False)
             if job.is_new:
                 job.is_new[i] = True
             slot += 1
+    if table.learns and not job.values.data:
+        first_rows(table, keys_of(table) + start, NULL, slot - start, rows, False)
+    elif not job.values.data:
+        memset(rows, 0, (slot - start) * table.row.nbytes)
     for k in range(2):
         first_state(table, k, cell(table, STATE + k, start), slot - start)
     if table.columns[USAGE].stride:
