@@ -23,11 +23,7 @@ def vast_inputs():
     yield from (looped, doubling, [[[]] * 2**16] * 2**16)
     for dtype in "i8", "i4", "f4", "O", "U1":
         yield np.broadcast_to(np.ones((), dtype), 2**31 + 1)
-    yield from (
-        np.zeros((0, 2**31 + 1), "i4"),
-        itertools.count(1),
-        itertools.repeat([0]),
-    )
+    yield from (itertools.count(1), itertools.repeat([0]))
 
 
 def calls():
@@ -49,6 +45,7 @@ def calls():
         "offsets": lambda x: table.pool([1], x),
         "weights": lambda x: table.pool([1], weights=x),
         "hashed": lambda x: st.hash_keys(x, salt=["a", "b", "c"]),
+        "columns": lambda _: st.hash_keys(np.zeros((0, 2**31 + 1), int), salt=["a"]),
         "salt": lambda x: st.hash_keys([1], salt=x),
         "rows": lambda x: st.SelectedRows(x, one),
         "value": lambda x: st.SelectedRows([0], x),
