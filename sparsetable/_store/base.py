@@ -10,7 +10,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
@@ -114,6 +114,7 @@ class Gradient:
     weights: Array | None = None  # None: 1
     counts: Array | None = None  # the occurrences that each key stands for; None: 1
     largest: float | None = None  # a bound on any term's magnitude, once a store has found it
+    trial: Any = field(default=None, init=False)  # what a store's `check` leaves for its `apply`
 
     def take(self, positions: Array) -> Gradient:
         """The terms at `positions`, without copying a row."""
@@ -162,7 +163,7 @@ class Device(ABC):
 
     @abstractmethod
     def bincount(self, numbers: Array, weights: Array, length: int) -> Array:
-        """np.bincount, with the same bits in every run."""
+        """np.bincount of sorted numbers, with the same bits in every run."""
 
     @abstractmethod
     def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:

@@ -32,6 +32,14 @@ def to_tensor(array: Array) -> Tensor:
     return torch.from_numpy(array)
 
 
+def new_tensor(
+    shape: tuple[int, ...], dtype: np.dtype[Any], device: Device
+) -> tuple[Tensor, Array]:
+    """An empty tensor in torch's own memory, and an array over it."""
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype.name), device=device.name)
+    return tensor, device.asarray(tensor)
+
+
 def after_backward(action: Callable[[], None]) -> None:
     """Run `action` once this backward pass has succeeded, after the actions given earlier."""
     torch.autograd.Variable._execution_engine.queue_callback(action)

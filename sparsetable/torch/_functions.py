@@ -7,10 +7,26 @@ from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from sparsetable._bags import Bags, bag_totals, pool_with_winners
+from sparsetable._store import CPU
 from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import to_tensor, uncompiled
+from sparsetable.torch._bridge import new_tensor, to_tensor, uncompiled
+
+
+def lookup(table: EmbeddingTable, keys: Array) -> Tensor:
+    store = table._store
+    if store.device is CPU:
+        return to_tensor(table.lookup(keys))
+    # Tensor.record_stream protects only memory that torch allocated.
+    rows, out = new_tensor(keys.shape + table.row_shape, store.layout.read_dtype, store.device)
+    store.read(keys, table.missing, out)
+    return rows
+
+
+def _per_bag(table: EmbeddingTable, bags: Bags, rows: Array) -> Tensor:
+    tensor = to_tensor(rows.reshape(bags.shape + table.row_shape))
+    return tensor if tensor.is_cpu else tensor.clone()  # as in `lookup`; bags are few
 
 
 class Lookup(Function):
@@ -18,7 +34,7 @@ class Lookup(Function):
     def forward(ctx: Any, anchor: Anchor, keys: Array) -> Tensor:
         keys = keys.copy()  # the caller may refill its buffer
         ctx.anchor, ctx.to_term = anchor, partial(_term, keys, anchor.table._store.layout.width)
-        return to_tensor(anchor.table.lookup(keys))
+        return lookup(anchor.table, keys)
 
     @staticmethod
     @uncompiled
@@ -33,7 +49,7 @@ def _term(keys: Array, width: int, grad: Array) -> Gradient:
 
 def pool(table: EmbeddingTable, bags: Bags) -> Tensor:
     rows = table._store.pool(bags.keys, bags.offsets, bags.mode, bags.weights, table.missing)
-    return to_tensor(rows.reshape(bags.shape + table.row_shape))
+    return _per_bag(table, bags, rows)
 
 
 class Pool(Function):
@@ -43,7 +59,7 @@ class Pool(Function):
         ctx.anchor, ctx.bags, ctx.winners = anchor, bags._replace(keys=bags.keys.copy()), None
         if bags.mode == "max":
             rows, ctx.winners = pool_with_winners(table._store, bags, table.missing)
-            return to_tensor(rows.reshape(bags.shape + table.row_shape))
+            return _per_bag(table, bags, rows)
         pooled = pool(table, bags)
         if weights is not None and weights.requires_grad:
             ctx.weights_shape, ctx.weights_device = weights.shape, weights.device

@@ -113,6 +113,9 @@ class TableGroup:
         except FloatingPointError:
             anchor.pending = pending
             raise
+        except MemoryError as error:
+            error.add_note(f"The step got as far as {self.name}: any dense part of it was taken.")
+            raise
         anchor.progress.steps += 1
 
     def no_gradient(self) -> Gradient:

@@ -39,7 +39,8 @@ class Pending:
 
     def for_step(self) -> Gradient:
         gradient = self._joined()
-        gradient.largest = None  # its rows may have been changed since a refused step measured them
+        # Its rows may have been changed since a refused step measured them.
+        gradient.largest = gradient.trial = None
         self.is_due = False  # if the step refuses it, any zero_grad drops it
         return gradient
 

@@ -14,6 +14,8 @@ from sparsetable.torch._bridge import after_backward, to_tensor, uncompiled
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._pending import Pending
 
+_BROADCAST_ELEMENTS = 1 << 24  # at a time, since torch keeps the GPU memory that they pass through
+
 
 class Replicas:
     """Averages the rows' gradient when DDP averages the rest: at the end of a backward pass.
@@ -49,12 +51,13 @@ class Replicas:
     def _broadcast(self, group: TableGroup) -> None:
         entries = _state.to_entries(group.table) if self.rank == 0 else {}
         outline = [{name: (tensor.shape, tensor.dtype) for name, tensor in entries.items()}]
-        dist.broadcast_object_list(outline, group=self.ranks, group_src=0)
+        dist.broadcast_object_list(outline, group=self.ranks, device=self._device, group_src=0)
         for name, (shape, dtype) in outline[0].items():
-            tensor = entries[name] if self.rank == 0 else torch.empty(shape, dtype=dtype)
-            tensor = tensor.to(self._device)
-            dist.broadcast(tensor, group=self.ranks, group_src=0)
-            entries[name] = tensor.cpu()
+            if self.rank:
+                entries[name] = torch.empty(shape, dtype=dtype, device="cpu")
+            for piece in torch.split(entries[name].view(-1), _BROADCAST_ELEMENTS):
+                dist.broadcast(sent := piece.to(self._device), group=self.ranks, group_src=0)
+                piece.copy_(sent)
         if self.rank:
             _state.load_entries(group.table, entries)
 

@@ -19,8 +19,8 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
 from sparsetable.torch import _state
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import to_tensor, uncompiled
-from sparsetable.torch._functions import learning_lookup, learning_pool, pool
+from sparsetable.torch._bridge import uncompiled
+from sparsetable.torch._functions import learning_lookup, learning_pool, lookup, pool
 
 # What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
 _IGNORED = ("sparse", "norm_type")
@@ -165,7 +165,7 @@ class Embedding(TableModule):
             keys = _keys_of(input, device)
             if anchor.is_learning():
                 return _as_dtype_of(anchor, learning_lookup(anchor, keys))
-            return _as_dtype_of(anchor, to_tensor(anchor.table.lookup(keys)))
+            return _as_dtype_of(anchor, lookup(anchor.table, keys))
 
 
 class EmbeddingBag(TableModule):

@@ -294,6 +294,7 @@ cuda = SimpleNamespace(
     runtime=SimpleNamespace(
         CUDARuntimeError=real.cuda.runtime.CUDARuntimeError,
         getDevice=lambda: _current.devices[-1],
+        pointerGetAttributes=lambda address: SimpleNamespace(type=0),
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda number: {"name": b"emulated"},
     ),

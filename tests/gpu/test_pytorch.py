@@ -9,7 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsetable as st
-from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
+from sparsetable._store.base import Gradient
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer, _bridge, _functions
 from tests.gpu.devices import has_gpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch with a GPU")
@@ -17,10 +18,13 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs tor
 
 @pytest.fixture
 def tensors_on(gpu, monkeypatch):
+    def new_tensor(shape, dtype, device):
+        array = device.xp.empty(shape, dtype)
+        return torch.from_numpy(array.host), array
+
     if not has_gpu():
-        monkeypatch.setattr(
-            "sparsetable.torch._bridge.from_dlpack", lambda a: torch.from_numpy(a.host)
-        )
+        monkeypatch.setattr(_bridge, "from_dlpack", lambda array: torch.from_numpy(array.host))
+        monkeypatch.setattr(_functions, "new_tensor", new_tensor)
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("needs torch with a GPU")
@@ -66,6 +70,20 @@ def test_a_model_trains_as_on_the_cpu(gpu, tensors_on, mode):
     fresh = Model(gpu.name, mode)
     fresh.load_state_dict(here.state_dict())
     assert_alike(trained(fresh), trained(here))
+
+
+def test_a_checked_gradient_is_not_grouped_again(emulated):
+    table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), device=emulated.name, capacity=9)
+    table[[1, 2]] = 0
+    gradient = Gradient(emulated.put([1, 2, 1]), emulated.put(torch.ones(3, 2)))
+    table._check(gradient)
+    before = emulated.machine.waits
+    table._apply(gradient)
+    assert emulated.machine.waits == before
+    table.erase(1)  # which moves key 2 to another slot
+    table[3] = 0
+    table._apply(gradient)
+    assert table[[2, 3]].tolist() == [[-2, -2], [0, 0]]
 
 
 def test_a_table_moves_in_place(gpu):

@@ -1,6 +1,5 @@
 """A GPU as a device."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,8 +11,11 @@ import numpy as np
 from sparsetable._store import CPU, place_of
 from sparsetable._store.base import Array, Device, Gradient, Layout, widened
 from sparsetable._store.cuda.groups import Groups
+from sparsetable._store.cuda.memory import torch_on_gpus
 from sparsetable._store.cuda.pages import bind_copy
 from sparsetable._store.cuda.store import GpuStore
+
+_UNREGISTERED = 0  # cudaMemoryType of ordinary host memory
 
 
 class Gpu(Device):
@@ -43,8 +45,7 @@ class Gpu(Device):
                     theirs.wait_event(ours.record())
 
     def _torch_stream(self) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.cuda.is_initialized():
+        if not (torch := torch_on_gpus()):
             return None
         return cupy.cuda.Stream.from_external(torch.cuda.current_stream(self.number))
 
@@ -53,21 +54,24 @@ class Gpu(Device):
             return array
         if place_of(array) != self.name:  # another GPU's too, which spares ordering two devices
             return self._upload(CPU.asarray(array))
-        if hasattr(array, "detach"):  # torch exports neither a graph nor a lazy sign
-            array = array.detach().resolve_conj().resolve_neg()
         with self.active():
-            return cupy.from_dlpack(array)
+            if not (torch := torch_on_gpus()) or not isinstance(array, torch.Tensor):
+                return cupy.from_dlpack(array)
+            # Torch has a current device of its own, and exports neither a graph nor a lazy sign.
+            with torch.cuda.device(self.number):
+                return cupy.from_dlpack(array.detach().resolve_conj().resolve_neg())
 
     def _upload(self, array: np.ndarray[Any, Any]) -> Array:
         if array.dtype.kind in "OSUmM":
             raise TypeError(f"a GPU holds only numbers, got {array.dtype}")
         once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-        # CuPy reads pinned memory later, when the caller may have refilled it.
-        private = array if array.flags.owndata else once.copy()
+        once = once if array.size else array
         with self.active():
-            uploaded = cupy.asarray(private, order="C")
-        is_broadcast = uploaded.shape != array.shape
-        return cupy.broadcast_to(uploaded, array.shape) if is_broadcast else uploaded
+            # CuPy reads pinned memory later, when the caller may have refilled it.
+            if cupy.cuda.runtime.pointerGetAttributes(once.ctypes.data).type != _UNREGISTERED:
+                once = once.copy()
+            uploaded = cupy.asarray(once, order="C")
+        return uploaded if once.shape == array.shape else cupy.broadcast_to(uploaded, array.shape)
 
     def to_host(self, array: Array) -> np.ndarray[Any, Any]:
         return CPU.asarray(array)  # type: ignore[no-any-return]
@@ -79,10 +83,8 @@ class Gpu(Device):
 
     def bincount(self, numbers: Array, weights: Array, length: int) -> Array:
         # cupy.bincount adds floats atomically, in any order.
-        groups, totals = Groups(numbers), cupy.zeros(length, np.float64)
         terms = Gradient(numbers, weights.astype(np.float64)[:, None])
-        totals[groups.keys] = groups.sums(terms)[:, 0]
-        return totals
+        return Groups.of_sorted(numbers, length).sums(terms)[:, 0]
 
     def distinct(self, keys: Array, counts: Array | None = None) -> tuple[Array, Array, Array]:
         groups = Groups(keys)
@@ -120,7 +122,10 @@ class Gpu(Device):
 def gpu(number: int | None) -> Device:
     """The GPU with this number, or the current one."""
     try:
-        return _numbered(cupy.cuda.runtime.getDevice() if number is None else number)
+        if number is None:  # torch may not yet have told CUDA of its choice
+            torch = torch_on_gpus()
+            number = torch.cuda.current_device() if torch else cupy.cuda.runtime.getDevice()
+        return _numbered(number)
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise RuntimeError(
             f"device='cuda' found no usable GPU ({error}). It needs an NVIDIA GPU and driver, and "

@@ -2,7 +2,7 @@
 
 import secrets
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import cupy
 import numpy as np
@@ -30,6 +30,17 @@ class Groups:
         ranks = cupy.cumsum(self.is_first, dtype=np.int32)
         self.keys = cupy.empty(int(ranks[-1]) if n else 0, np.int64)
         KEYS.run("number_groups", n, batch, firsts, places, ranks, self.numbers, self.keys)
+        self.may_be_hot = n - len(self) >= PIECE
+
+    @classmethod
+    def of_sorted(cls, numbers: Array, count: int) -> Self:
+        """`count` groups, some of them empty, for `sums`. This does not wait for the GPU."""
+        groups = object.__new__(cls)
+        groups.size, groups.keys = len(numbers), cupy.arange(count)
+        groups.numbers, groups.may_be_hot = numbers.astype(np.int32), len(numbers) > PIECE
+        groups.order = cupy.arange(len(numbers))
+        groups.starts = cupy.searchsorted(numbers, cupy.arange(count + 1))
+        return groups
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -64,13 +75,10 @@ class Groups:
         """sum.cu's Terms, with the later pieces of the hot keys summed already."""
         rows, width = gradient.rows, gradient.rows.shape[1]
         module, vectors = kernels.for_rows(rows.dtype, width)
-        if not kernels.is_vectorised(rows, width * rows.itemsize // max(vectors, 1)):
-            is_broadcast = not rows.strides[0]
-            rows = cupy.broadcast_to(rows[:1].copy(), rows.shape) if is_broadcast else rows.copy()
+        rows = kernels.vectorised(rows, width * rows.itemsize // max(vectors, 1))
         sources = self.order if gradient.sources is None else gradient.sources[self.order]
         weights = None if gradient.weights is None else gradient.weights[self.order]
-        may_be_hot = self.size - len(self) >= PIECE
-        pieces = cupy.empty((-(-self.size // PIECE) * may_be_hot, width), rows.dtype)
+        pieces = cupy.empty((-(-self.size // PIECE) * self.may_be_hot, width), rows.dtype)
         terms = rows_of(rows), vectors, sources, weights, self.starts, pieces
         teams = Teams.of(len(pieces), vectors)
         module.run("sum_later_pieces", teams, terms, self.order, self.numbers)

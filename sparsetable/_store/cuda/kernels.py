@@ -144,7 +144,9 @@ def all_modules() -> list[Module]:
     return [KEYS, *map(copying, UNITS), *rows, *steps]
 
 
-def is_vectorised(rows: Array, nbytes: int) -> bool:
-    """Whether a matrix's rows can be taken in vectors of `nbytes`, as it is."""
+def vectorised(rows: Array, nbytes: int) -> Array:
+    """A matrix whose rows can be taken in vectors of `nbytes`: `rows`, unless that needs a copy."""
     is_whole = rows.shape[1] == 1 or rows.strides[1] == rows.itemsize
-    return is_whole and math.gcd(rows.data.ptr, rows.strides[0]) % min(nbytes, 16) == 0
+    if is_whole and math.gcd(rows.data.ptr, rows.strides[0]) % min(nbytes, 16) == 0:
+        return rows
+    return rows.copy() if rows.strides[0] else cupy.broadcast_to(rows[:1].copy(), rows.shape)

@@ -1,5 +1,6 @@
 """A GPU store's memory: its columns and its index, and how they grow and shrink."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -12,6 +13,12 @@ from sparsetable._store.cuda.pages import WHOLE, Pages
 
 _SCANNED = ("keys", "usage", "changed")  # narrow, and read as whole arrays: never in pages
 _WORTH_RETURNING = 64 << 20  # bytes, from CuPy's pool to the driver
+
+
+def torch_on_gpus() -> Any:
+    """The torch module, if this process uses it on a GPU."""
+    torch = sys.modules.get("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
 class Memory:
@@ -59,6 +66,15 @@ class Memory:
     def grow(self, rows: int, with_spare: bool) -> None:
         if rows > MAX_ROWS:
             raise ValueError(f"a table holds at most {MAX_ROWS:,} rows; shard it to hold more")
+        try:
+            self._grow(rows, with_spare)
+        except MemoryError:
+            if not (torch := torch_on_gpus()):
+                raise
+            torch.cuda.empty_cache()  # which may hold most of what is free
+            self._grow(rows, with_spare)
+
+    def _grow(self, rows: int, with_spare: bool) -> None:
         before = {name: len(pages) for name, pages in self.pages.items()}
         try:
             for name, length in before.items():

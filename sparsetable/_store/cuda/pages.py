@@ -74,8 +74,7 @@ def bind_copy(
     `to` must not repeat, and the target's rows must be contiguous.
     """
     nbytes = source.shape[1] * source.dtype.itemsize
-    if not isinstance(source, Pages) and not kernels.is_vectorised(source, 1):
-        source = source.copy()
+    source = source if isinstance(source, Pages) else kernels.vectorised(source, 1)
     sides = _side(target, to), _side(source, at)
     steps = [n for (first, _, stride, _), *_ in sides for n in (first.data.ptr, stride)]
     unit = math.gcd(kernels.UNITS[0], nbytes, *steps)

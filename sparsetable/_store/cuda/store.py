@@ -260,6 +260,9 @@ class GpuStore(LocalStore):
 
     def _try(self, gradient: Gradient, rule: Rule) -> tuple[_Batch, Teams, tuple[Any, ...]]:
         """Run the step without writing. That reads about as much as bounding it would."""
+        conditions = self, self.version, rule
+        if gradient.trial is not None and gradient.trial[0] == conditions:
+            return gradient.trial[1]  # type: ignore[no-any-return]
         groups, slots, _ = batch = self._plan(gradient.keys)
         numbers = tuple(map(float, (rule.weight_decay, *rule.settings, 0, 0, 0, 0)[:6]))
         arguments = groups.terms(gradient), numbers, groups.keys, slots
@@ -268,6 +271,7 @@ class GpuStore(LocalStore):
         module.run("try_step", teams, self._table(), *arguments, limit, culprit)
         if (group := culprit.item()) < len(groups):
             raise overflow_error(int(groups.keys[group]))
+        gradient.trial = conditions, (batch, teams, arguments)
         return batch, teams, arguments
 
     def erase(self, keys: Array) -> Array:
