@@ -1,5 +1,7 @@
-"""Saving, loading, mapping and refreshing."""
+"""Saving, loading, mapping and refreshing, and the command line."""
 
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -33,6 +35,9 @@ class Full(_Saved):
         self.table.save(self.folder)
 
     def time_load(self, _: int) -> None:
+        st.load(self.folder)
+
+    def peakmem_load(self, _: int) -> None:
         st.load(self.folder)
 
     def time_verify(self, _: int) -> None:
@@ -71,10 +76,30 @@ class Deltas(_Saved):
     def time_refresh(self, _: int) -> None:
         self.replica.refresh()
 
+    def time_load(self, _: int) -> None:
+        st.load(self.folder)
+
+    def time_compact(self, _: int) -> None:
+        st.io.compact(self.folder)
+
     def track_bytes_a_key_of_one_step(self, _: int) -> float:
         before = st.io.info(self.folder)["bytes"]
         self.table.save(self.folder, incremental=True)
         return (st.io.info(self.folder)["bytes"] - before) / BATCH
+
+
+class Command(_Saved):
+    """In a new process, so with the time to start."""
+
+    params, param_names = ("info", "verify", "compact", "convert"), ("command",)
+
+    def setup(self, command: str) -> None:  # type: ignore[override]
+        super().setup(16)
+        target = [self.folder / "rows", "--overwrite"] if command == "convert" else []
+        self.line = [sys.executable, "-m", "sparsetable", command, self.folder, *target]
+
+    def time_command(self, _: str) -> None:
+        subprocess.run(list(map(str, self.line)), check=True, capture_output=True)
 
 
 class Mapped(_Saved):

@@ -33,6 +33,53 @@ class Lookup(_Trained):
         self.table.lookup(~next(self.batches))
 
 
+class Upkeep(_Trained):
+    def setup(self) -> None:
+        self.prepare(16, "zipf", "Adam")
+
+    def time_insert(self) -> None:
+        self.table.insert(next(self.batches))
+
+    def time_touch(self) -> None:
+        self.table.touch(next(self.batches))
+
+    def time_state(self) -> None:
+        self.table.state(next(self.batches))
+
+    def time_usage(self) -> None:
+        self.table.usage(next(self.batches))
+
+    def time_update_and_expire(self) -> None:
+        self.table.update(next(self.batches), self.grad)
+        self.table.expire(older_than=2)
+
+
+class AwkwardSteps(_Trained):
+    params, param_names = (1, 7, 100), ("width",)
+
+    def setup(self, width: int) -> None:
+        self.prepare(width, "uniform", padding_key=0)
+        self.columns = random_rows(BATCH, 2 * width)[:, :width]
+        self.weights = random_rows(BATCH // BAG, BAG)
+
+    def time_new_keys(self, _: int) -> None:
+        self.step(next(self.batches) + len(self.table))
+
+    def time_sixteen_keys(self, _: int) -> None:
+        self.table.update(next(self.batches)[:16], self.grad[:16])
+
+    def time_strided_gradient(self, _: int) -> None:
+        self.table.update(next(self.batches), self.columns)
+
+    def time_selected_rows(self, _: int) -> None:
+        self.table.update(st.SelectedRows(next(self.batches), self.grad))
+
+    def time_weighted_and_padded_bags(self, _: int) -> None:
+        bags = next(self.batches).reshape(-1, BAG) * (self.weights > -1)
+        pooled = self.table.pool(bags, weights=self.weights)
+        self.table.update_pooled(bags, self.grad[: len(pooled)], weights=self.weights)
+
+
 class Pool(_Trained):
     params, param_names = (WIDTHS, ("sum", "mean", "max")), ("width", "mode")
 
@@ -48,7 +95,7 @@ class Pool(_Trained):
 
 
 class Step(_Trained):
-    params = WIDTHS, DRAWS, ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "FTRL")
+    params = WIDTHS, DRAWS, ("SGD", "Adagrad", "RowwiseAdagrad", "Adam", "AdamW", "FTRL")
     param_names = "width", "draw", "optimizer"
 
     def setup(self, width: int, draw: str, optimizer: str) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import sparsetable as st
 from sparsetable import ops
 
-from .workload import BATCH, ROWS, WIDTHS, draw_rows, random_rows, sequence_offsets
+from .workload import BATCH, ROWS, WIDTHS, draw_rows, extra, random_rows, sequence_offsets
 
 
 class _ByWidth:
@@ -36,11 +36,32 @@ class Arithmetic(_ByWidth):
     def time_clip_by_norm(self, _: int) -> None:
         ops.clip_by_norm(self.x, 1)
 
+    def time_norm(self, _: int) -> None:
+        self.x.norm()
+
+    def time_scale_and_add(self, _: int) -> None:
+        _total = 2 * self.x + self.x
+
+    def time_to_dense(self, _: int) -> None:
+        self.x.to_dense()
+
     def time_extract_rows(self, _: int) -> None:
         ops.extract_rows(self.x)
 
     def time_get(self, _: int) -> None:
         self.x.get(self.ids)
+
+    def time_first_set(self, _: int) -> None:
+        st.SelectedRows(self.ids, self.rows).set(self.ids, 0)
+
+
+class Scipy(_ByWidth):
+    def setup(self, width: int) -> None:
+        extra("scipy.sparse")
+        super().setup(width)
+
+    def time_to_scipy(self, _: int) -> None:
+        self.x.to_scipy()
 
 
 class Arrays(_ByWidth):
@@ -55,6 +76,9 @@ class Arrays(_ByWidth):
 
     def time_lookup_table(self, _: int) -> None:
         ops.lookup_table(self.dense, self.ids[:, None])
+
+    def time_lookup_table_with_padding(self, _: int) -> None:
+        ops.lookup_table(self.dense, self.ids[:, None], padding_idx=self.ids[0])
 
     def time_lookup_table_grad(self, _: int) -> None:
         ops.lookup_table_grad(self.dense, self.ids[:, None], self.rows, is_sparse=True)

@@ -13,6 +13,7 @@ from .workload import (
     DRAWS,
     ROWS,
     WIDTHS,
+    extra,
     filled,
     in_batches,
     key_batches,
@@ -39,6 +40,9 @@ class Batches:
     def time_get(self, *_: Any) -> None:
         self.table.get(next(self.batches))
 
+    def time_get_with_default(self, *_: Any) -> None:
+        self.table.get(next(self.batches), 1.5)
+
     def time_get_into(self, *_: Any) -> None:
         self.table.get_into(next(self.batches), self.rows)
 
@@ -55,13 +59,14 @@ class Batches:
 
 
 class AwkwardKeys:
-    params, param_names = ("sequential", "high bits", "absent", "int32", "list"), ("keys",)
+    params, param_names = ("sequential", "high bits", "absent", "hot", "int32", "list"), ("keys",)
 
     def setup(self, kind: str) -> None:
         keys = np.arange(ROWS) << (40 if kind == "high bits" else 0)
         self.table = filled(st.SparseTable(1), keys)
         forms: dict[str, Any] = {
             "absent": lambda: -1 - keys,
+            "hot": lambda: np.where(keys % 10, 0, keys),
             "int32": lambda: keys.astype(np.int32),
         }
         self.batches = key_batches(forms.get(kind, lambda: keys)(), "uniform")
@@ -70,6 +75,9 @@ class AwkwardKeys:
 
     def time_index(self, _: str) -> None:
         self.table.index(next(self.batches))
+
+    def time_add(self, _: str) -> None:
+        self.table.add(next(self.batches), 1)
 
 
 class SmallCalls:
@@ -101,6 +109,12 @@ class Growth:
     def time_from_empty(self, width: int) -> None:
         filled(st.SparseTable(width), self.keys)
 
+    def time_one_batch_from_empty(self, width: int) -> None:
+        st.SparseTable(width).set(self.keys[:BATCH], 1)
+
+    def time_reserved(self, width: int) -> None:
+        filled(st.SparseTable(width, capacity=ROWS), self.keys)
+
     def peakmem_from_empty(self, width: int) -> None:
         filled(st.SparseTable(width), self.keys)
 
@@ -126,18 +140,41 @@ class WholeTable:
     def time_pickle(self) -> None:
         pickle.loads(pickle.dumps(self.table, protocol=5))
 
+    def time_keys_and_values(self) -> None:
+        self.table.keys()
+        self.table.values()
+
+    def time_iter(self) -> None:
+        list(self.table)
+
     def time_iter_batches(self) -> None:
         list(self.table.iter_batches(BATCH))
 
+    def time_through_selected_rows(self) -> None:
+        st.SparseTable.from_selected_rows(self.table.to_selected_rows())
+
+    def time_reserve_and_shrink(self) -> None:
+        self.table.reserve(4 * len(self.table))
+        self.table.shrink()
+
+    def peakmem_copy(self) -> None:
+        self.table.copy()
+
 
 class HashKeys:
-    params, param_names = ("integers", "decimal text", "text"), ("values",)
+    params = "integers", "decimal text", "text", "long text", "NumPy", "Arrow", "categorical"
+    param_names = ("values",)
 
     def setup(self, kind: str) -> None:
         self.values: Any = random_keys(BATCH)
         if kind != "integers":
-            form = "user_{}" if kind == "text" else "{}"
-            self.values = np.array([form.format(value) for value in self.values], object)
+            form = {"decimal text": "{0}", "long text": 16 * "item_{0}"}.get(kind, "user_{0}")
+            texts = [form.format(value) for value in self.values]
+            self.values = np.array(texts, str if kind == "NumPy" else object)
+        if kind == "Arrow":
+            self.values = extra("pyarrow").array(self.values)
+        elif kind == "categorical":
+            self.values = extra("pandas").Categorical(np.resize(self.values[:100], BATCH))
 
     def time_hash_keys(self, _: str) -> None:
         st.hash_keys(self.values, salt="user")

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from functools import cache
+from importlib import import_module
 from itertools import cycle
 from typing import Any, TypeVar
 
@@ -21,6 +22,14 @@ DRAWS = ["uniform", "zipf"]
 BAG = 16
 
 rng = np.random.default_rng(0)
+
+
+def extra(name: str) -> Any:
+    """A module that may not be installed. Then asv skips the benchmark."""
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        raise NotImplementedError(f"needs {name}") from error
 
 
 def random_keys(count: int) -> NDArray[np.int64]:
