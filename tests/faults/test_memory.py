@@ -33,20 +33,8 @@ def errors_in(method, size, scenes, **variables):
 
 @needs_glibc
 @pytest.mark.measures_memory
-@pytest.mark.parametrize(
-    "scenes",
-    [
-        [name for name in SCENES if name not in (*WITH_FILES, "optimizer")],
-        pytest.param(
-            ["optimizer"],
-            marks=pytest.mark.xfail(
-                reason="set_states makes objects after its change", strict=True
-            ),
-        ),
-    ],
-    ids=["in memory", "optimizer"],
-)
-def test_any_allocation_may_fail(failing_malloc, scenes):
+def test_any_allocation_may_fail(failing_malloc):
+    scenes = [name for name in SCENES if name not in WITH_FILES]
     variables = {"LD_PRELOAD": failing_malloc, "PYTHONMALLOC": "malloc"}
     assert min(errors_in("failing_each_allocation", 24, scenes, **variables)) > 0
 

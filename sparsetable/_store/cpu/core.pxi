@@ -335,6 +335,7 @@ cdef class Core:
             self.adopt(column, buffers[column])
             if STATE <= column < STATE + 2:
                 table.first_state[column - STATE] = value
+                self.version += not keep
                 if value and not keep:
                     first_state(table, column - STATE, table.columns[column].data, table.size)
 

@@ -144,13 +144,12 @@ class CpuStore(kernels.Core, LocalStore):
         for name, (shape, dtype, first) in states.items():
             columns[numbers[name]] = math.prod(shape) * dtype.itemsize, first
         keep = keep and numbers == self._states
-        self._set_columns(columns, keep)
+        kinds = {**fixed_columns(self.layout), **states}
+        bound = max([self._state_bound if keep else 0.0, *(c.first for c in states.values())])
+        self._set_columns(columns, keep)  # nothing is allocated from here on
+        self._states, self.columns, self._state_bound = numbers, kinds, bound
         if not keep:
             self.changes.forget_all()
-            self.version += 1
-        self._states, self.columns = numbers, {**fixed_columns(self.layout), **states}
-        firsts = [column.first for column in states.values()]
-        self._state_bound = max([self._state_bound if keep else 0.0, *firsts])
 
     # ---- Memory
 
