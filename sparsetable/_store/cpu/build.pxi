@@ -6,7 +6,6 @@
 from cpython.pystate cimport PyThreadState
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from sparsetable._store.cpu.intrinsics cimport prefetch_to_write
 from sparsetable._store.cpu.threads cimport release_gil, restore_gil, run, threads_for
 
 
@@ -18,7 +17,7 @@ cdef enum:
 cdef struct Stretch:
     bint repeats  # some key is in two slots
     Py_ssize_t spilled
-    uint32_t spills[LONGEST_RUN * ENTRIES]  # the slots that found no room before its end
+    uint32_t spills[LONGEST_RUN * ENTRIES + CHUNK]  # the slots that found no room before its end
 
 
 cdef struct Build:
@@ -33,65 +32,28 @@ cdef void build_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Stretch* stretch = <Stretch*>share_of(job.stretches, task)
     cdef Bucket* first = job.index.buckets + job.index.size * task // job.tasks
     cdef Bucket* end = job.index.buckets + job.index.size * (task + 1) // job.tasks
-    cdef uint64_t hashes[CHUNK]
-    cdef Bucket* at[CHUNK + AHEAD]
-    cdef uint32_t slots[CHUNK]
+    cdef Entries entries
     cdef Bucket* bucket
-    cdef Py_ssize_t i, n, own, chunk
+    cdef Py_ssize_t i, n, own, chunk, left
     stretch.repeats, stretch.spilled = False, 0
     for i in range(pieces(end - first, PAGE_BUCKETS)):
         claim(first + i * PAGE_BUCKETS)
     for chunk in range(pieces(job.n, CHUNK)):
         n, own = min(<Py_ssize_t>CHUNK, job.n - chunk * CHUNK), 0
         for i in range(n):
-            hashes[i] = hash_of(job.index.seed, job.keys[chunk * CHUNK + i])
-        find_homes(job.index, hashes, n, at)
+            entries.hashes[i] = hash_of(job.index.seed, job.keys[chunk * CHUNK + i])
+        find_homes(job.index, entries.hashes, n, entries.at)
         for i in range(n):
-            bucket = at[i]
-            hashes[own], at[own], slots[own] = hashes[i], bucket, chunk * CHUNK + i
+            bucket = entries.at[i]
+            entries.hashes[own], entries.at[own] = entries.hashes[i], bucket
+            entries.slots[own] = chunk * CHUNK + i
             own += <size_t>(bucket - first) < <size_t>(end - first)
-        while own:
-            own = place_round(stretch, end, hashes, at, slots, own)
-
-
-cdef inline Py_ssize_t place_round(
-    Stretch* stretch, const Bucket* end, uint64_t* hashes, Bucket** at, uint32_t* slots,
-    Py_ssize_t n,
-) noexcept nogil:
-    """Try each entry's bucket. Those that find it full move to the front, to try the next."""
-    cdef Bucket nowhere
-    cdef Bucket* bucket
-    cdef Bucket* target
-    cdef uint64_t hash
-    cdef uint32_t slot, entry
-    cdef unsigned repeats = 0
-    cdef bint full
-    cdef Py_ssize_t i, waiting = 0
-    for i in range(min(n, <Py_ssize_t>AHEAD)):
-        prefetch_to_write(at[i])
-    for i in range(AHEAD):
-        at[n + i] = at[0]
-    for i in range(n):
-        prefetch_to_write(at[i + AHEAD])
-        bucket, hash, slot = at[i], hashes[i], slots[i]
-        if bucket == end:
-            # Only repeats can fill the list.
-            repeats |= stretch.spilled == LONGEST_RUN * ENTRIES
-            stretch.spilled %= LONGEST_RUN * ENTRIES
-            stretch.spills[stretch.spilled] = slot
-            stretch.spilled += 1
-            continue
-        repeats |= matches(bucket, hash)
-        full = bucket.count == ENTRIES
-        entry = bucket.count & (full - 1)
-        target = &nowhere if full else bucket
-        target.hashes[entry], target.slots[entry], target.count = hash, slot, entry + 1
-        prefetch_to_write(bucket + full)
-        at[waiting], hashes[waiting], slots[waiting] = bucket + 1, hash, slot
-        waiting += full
-    if repeats:
-        stretch.repeats = True
-    return 0 if stretch.repeats else waiting
+        left = place_many(&entries, own, end, stretch.spills + stretch.spilled, True)
+        stretch.spilled += left
+        # Only repeats can fill the list.
+        if left < 0 or stretch.spilled > LONGEST_RUN * ENTRIES:
+            stretch.repeats = True
+            return
 
 
 cdef bint build_index(Index* index, const int64_t* keys, Py_ssize_t n) except -1:

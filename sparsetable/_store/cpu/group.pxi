@@ -26,7 +26,7 @@ cdef uint64_t PROCESS_SEED = secrets.randbits(64) | 1
 
 
 cdef struct Part:
-    Py_ssize_t size, groups, absent
+    Py_ssize_t size, groups, absent, spilled
     uint64_t most  # the largest count
     # For each occurrence.
     uint32_t* positions  # in the batch
@@ -37,6 +37,7 @@ cdef struct Part:
     uint32_t* first  # position in the batch
     uint32_t* counts
     int64_t* slots
+    uint32_t* spills  # the new slots that wait for an entry in the index
 
 
 cdef struct Card:
@@ -100,7 +101,7 @@ cdef void lay_out_parts(Groups* job) noexcept nogil:
         part.positions, part.sources = whole.positions + at, whole.sources + at
         part.group, part.hashes = whole.group + at, whole.hashes + at
         part.first, part.counts, part.slots = whole.first + at, whole.counts + at, whole.slots + at
-        part.size = 0
+        part.spills, part.spilled, part.size = whole.spills + at, 0, 0
         for share in range(job.threads):
             starts = <uint32_t*>share_of(job.starts, share)
             part.size += starts[p + 1] - starts[p]
@@ -253,7 +254,7 @@ cdef class Batch:
         cdef Py_ssize_t n = job.n, words = pieces(n, 64)
         cdef Scratch arrays
         self.memory.append(
-            new_scratch(&arrays, 60 * n + 12 * words + job.parts * sizeof(Part) + 12 * LINE, 1)
+            new_scratch(&arrays, 64 * n + 12 * words + job.parts * sizeof(Part) + 13 * LINE, 1)
         )
         cdef char* at = arrays.data
         job.part = <Part*>carve(&at, job.parts * sizeof(Part))
@@ -268,6 +269,7 @@ cdef class Batch:
         job.part.first = <uint32_t*>carve(&at, 4 * n)
         job.part.counts = <uint32_t*>carve(&at, 4 * n)
         job.part.slots = <int64_t*>carve(&at, 8 * n)
+        job.part.spills = <uint32_t*>carve(&at, 4 * n)
         job.starts = self.scratch((job.parts + 1) * sizeof(uint32_t))
 
 

@@ -13,7 +13,7 @@ from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from sparsetable._store.cpu.intrinsics cimport (
-    keep_order, lowest_bit, match_five, multiply_high, prefetch
+    keep_order, lowest_bit, match_five, multiply_high, prefetch, prefetch_to_write
 )
 from sparsetable._store.formulas cimport mix, unmix
 
@@ -170,6 +170,56 @@ cdef inline bint place_before(
 cdef inline void place(Index* index, uint64_t hash, uint32_t slot) noexcept nogil:
     if not index.jammed and not place_before(home(index, hash), last_bucket(index), hash, slot):
         index.jammed = True
+
+
+cdef struct Entries:
+    uint64_t hashes[CHUNK]
+    uint32_t slots[CHUNK]
+    Bucket* at[CHUNK + AHEAD]  # the next bucket to try: at first, the home
+
+
+cdef inline Py_ssize_t place_many(
+    Entries* entries, Py_ssize_t n, const Bucket* end, uint32_t* left, bint may_repeat
+) noexcept nogil:
+    """`place_before` in rounds, as `probe` goes. Lists the slots that are `left` without room.
+
+    Returns how many are; or if hashes `may_repeat` and one does, -1.
+    """
+    cdef Bucket nowhere
+    cdef Bucket* bucket
+    cdef Bucket* target
+    cdef uint64_t hash
+    cdef uint32_t slot, entry
+    cdef unsigned repeats = 0
+    cdef bint full
+    cdef Py_ssize_t i, waiting, count = 0, rounds = 0
+    while n and not repeats:
+        waiting, rounds = 0, rounds + 1
+        for i in range(min(n, <Py_ssize_t>AHEAD)):
+            prefetch_to_write(entries.at[i])
+        for i in range(AHEAD):
+            entries.at[n + i] = entries.at[0]
+        for i in range(n):
+            prefetch_to_write(entries.at[i + AHEAD])
+            bucket, hash, slot = entries.at[i], entries.hashes[i], entries.slots[i]
+            if bucket >= end or rounds > LONGEST_RUN:
+                left[count] = slot
+                count += 1
+                continue
+            if may_repeat:  # this read would have to wait for a claim
+                repeats |= matches(bucket, hash)
+            else:
+                claim(bucket)
+            full = bucket.count == ENTRIES
+            entry = bucket.count & (full - 1)
+            target = &nowhere if full else bucket
+            target.hashes[entry], target.slots[entry], target.count = hash, slot, entry + 1
+            prefetch_to_write(bucket + full)
+            entries.at[waiting], entries.hashes[waiting] = bucket + 1, hash
+            entries.slots[waiting] = slot
+            waiting += full
+        n = waiting
+    return -1 if repeats else count
 
 
 cdef void unjam(Index* index, const int64_t* keys, Py_ssize_t n) noexcept nogil:

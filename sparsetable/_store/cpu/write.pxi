@@ -18,7 +18,7 @@ cdef struct Write:
 cdef void add_new_keys(Write* job) noexcept nogil:
     """Give the absent keys slots in order of first appearance, rows and index entries."""
     cdef Groups* groups = job.groups
-    cdef Py_ssize_t p, g
+    cdef Py_ssize_t p, i, slot
     cdef Part* part
     if not groups.absent:
         return
@@ -27,10 +27,9 @@ cdef void add_new_keys(Write* job) noexcept nogil:
     run(new_entries_task, job, groups.parts, groups.threads)
     for p in range(groups.parts):
         part = &groups.part[p]
-        for g in range(part.groups if part.absent else 0):
-            if part.slots[g] < 0:
-                part.slots[g] = job.table.size + new_rank(groups, part.first[g])
-                place(&job.table.index, part.hashes[g], part.slots[g])
+        for i in range(part.spilled):
+            slot = part.spills[i]
+            place(&job.table.index, hash_of(groups.seed, keys_of(job.table)[slot]), slot)
     job.table.size += groups.absent
     # Making room may have changed the seed, and with it the batch's hashes.
     job.table.index.jammed |= job.table.index.seed != groups.seed
@@ -72,30 +71,23 @@ cdef void new_entries_task(void* context, Py_ssize_t p, int thread) noexcept nog
     cdef Part part = groups.part[p]
     cdef Index index = job.table.index
     cdef Bucket* end = last_bucket(&index)
-    cdef Bucket* coming
+    cdef Entries entries
     cdef uint32_t absent[CHUNK]
-    cdef Py_ssize_t g, i, n, slot, start = 0
-    if not part.absent:
-        return
+    cdef Py_ssize_t g, i, n, chunk
     if p + 1 < groups.parts:
         end = home(&index, <uint64_t>(p + 1) << (64 - groups.bits))
-    while start < part.groups:
+    for chunk in range(pieces(part.groups, CHUNK) if part.absent else 0):
         n = 0
-        for g in range(start, min(start + CHUNK, part.groups)):
+        for g in range(chunk * CHUNK, min((chunk + 1) * CHUNK, part.groups)):
             absent[n] = g
             n += part.slots[g] < 0
-        for i in range(-min(<Py_ssize_t>AHEAD // 2, n), n):
-            coming = home(&index, part.hashes[absent[min(i + AHEAD // 2, n - 1)]])
-            prefetch_to_write(coming)
-            prefetch(coming + 1)
-            if i >= 0:
-                g = absent[i]
-                slot = job.table.size + new_rank(groups, part.first[g])
-                if place_before(home(&index, part.hashes[g]), end, part.hashes[g], slot):
-                    part.slots[g] = slot
-                    part.absent -= 1
-        start += CHUNK
-    groups.part[p].absent = part.absent
+        for i in range(n):
+            g = absent[i]
+            part.slots[g] = job.table.size + new_rank(groups, part.first[g])
+            entries.hashes[i], entries.slots[i] = part.hashes[g], part.slots[g]
+        find_homes(index, entries.hashes, n, entries.at)
+        part.spilled += place_many(&entries, n, end, part.spills + part.spilled, False)
+    groups.part[p].spilled = part.spilled
 
 
 cdef void set_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
