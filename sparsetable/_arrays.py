@@ -85,9 +85,9 @@ def cast(
     if device is not CPU and place_of(values) == "cpu":
         return device.asarray(cast(CPU, values, dtype, name, casting))
     array = device.asarray(values)
-    if array.dtype == dtype and casting == "same_kind":
+    if array.dtype == dtype:
         return array
-    if one_of("casting", casting, ("same_kind", "no")) == "no" and array.dtype != dtype:
+    if casting == "no":
         raise TypeError(f'with casting="no", {name} must be {dtype}, got {array.dtype}')
     if array.size > 1 and 0 in array.strides:  # broadcast: cast each value once
         once = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy()
@@ -136,6 +136,7 @@ def as_rows(
     casting: str = "same_kind",
 ) -> Array:
     """`values`, cast and broadcast to a 2-D array with a row for each key."""
+    one_of("casting", casting, ("same_kind", "no"))
     device, layout = store.device, store.layout
     wanted = keys.shape + layout.shape
     if _is_longer(values, wanted, name):

@@ -25,7 +25,8 @@ def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -
 
 
 def real_number(name: str, value: Any, least: float = -math.inf) -> float:
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__float__"):
+    is_array = isinstance(value, np.ndarray) and value.ndim > 0
+    if is_array or isinstance(value, bool | np.bool_) or not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, got {brief(value)}")
     number = float(value)
     if not math.isfinite(number):

@@ -171,7 +171,7 @@ def _exact_array(values: Any) -> NDArray[Any]:
     array: NDArray[Any] = CPU.asarray(values)
     # pandas and Polars hand NumPy floats for integers that have nulls among them.
     if array.dtype.kind == "f" and np.isnan(array).any():
-        to_list = getattr(values, "to_list", None) or getattr(values, "tolist", None)
+        to_list = getattr(values, "tolist", None) or getattr(values, "to_list", None)
         if to_list and not isinstance(values, np.ndarray):
             return np.array(to_list(), object)
     return array

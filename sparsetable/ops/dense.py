@@ -56,6 +56,8 @@ def copy_matrix_rows(src: Any, index: Any, dst: Any, is_src_index: bool) -> Arra
 
     Of repeated indices into `dst`, the last wins. `src` and `dst` may overlap.
     """
+    if not isinstance(is_src_index, int | np.integer | np.bool_):
+        raise TypeError(f"is_src_index must be True or False, got {type(is_src_index).__name__}")
     device, source = as_tensor(src, "src")
     shape, index = shape_of("dst", dst), as_keys(index, device, "index")
     if source.ndim != 2 or len(shape) != 2 or source.shape[1] != shape[1]:
