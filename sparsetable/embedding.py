@@ -101,15 +101,18 @@ class EmbeddingTable(SparseTable):
 
     @property
     def init(self) -> Initializer:
+        """How rows start."""
         return self._init
 
     @property
     def seed(self) -> int:
+        """The one that was given, or drawn."""
         assert self._store.layout.first is not None
         return self._store.layout.first.seed
 
     @property
     def padding_key(self) -> int | None:
+        """The key that reads as zeros, if there is one."""
         return self._store.layout.padding_key
 
     @property
@@ -119,6 +122,7 @@ class EmbeddingTable(SparseTable):
 
     @property
     def missing(self) -> str:
+        """What an absent key reads as: "init", "zeros" or "error". It can be assigned."""
         return self._missing
 
     @missing.setter
@@ -148,6 +152,7 @@ class EmbeddingTable(SparseTable):
 
     @property
     def admit_after(self) -> int:
+        """The occurrences in updates that earn a key its row. It can be assigned."""
         return self._bounds.admit_after
 
     @admit_after.setter
@@ -168,10 +173,12 @@ class EmbeddingTable(SparseTable):
 
     @property
     def evict(self) -> str:
+        """Which rows go first: "lru" or "lfu"."""
         return self._bounds.order
 
     @property
     def on_evict(self) -> Callable[[Array, Array], object] | None:
+        """Called with (keys, rows) after rows were evicted or expired. It can be assigned."""
         return self._on_evict
 
     @on_evict.setter

@@ -26,10 +26,12 @@ class LoDTensor:
 
     @property
     def data(self) -> Array:
+        """The sequences' rows, end to end."""
         return self._data
 
     @property
     def device(self) -> str:
+        """Where `data` lives."""
         return self._device.name
 
     @property

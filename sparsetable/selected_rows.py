@@ -69,10 +69,12 @@ class SelectedRows:
 
     @property
     def rows(self) -> Array:
+        """The row numbers, as a read-only int64 array."""
         return self._arrays[0] if self._arrays else _read_only(self._column("keys"))
 
     @property
     def value(self) -> Array:
+        """An entry for each of `rows`. It can be assigned."""
         return self._arrays[1] if self._arrays else self._column("values")
 
     @value.setter
@@ -86,18 +88,22 @@ class SelectedRows:
 
     @property
     def height(self) -> int | None:
+        """The matrix's number of rows, or None."""
         return self._height
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """That of `value`."""
         dtype: np.dtype[Any] = self.value.dtype
         return dtype
 
     @property
     def device(self) -> str:
+        """Where `rows` and `value` live."""
         return self._device.name
 
     def __len__(self) -> int:
+        """The number of `rows`, repeats included."""
         return len(self.rows)
 
     def __repr__(self) -> str:
@@ -170,10 +176,12 @@ class SelectedRows:
             return SelectedRows(self.rows, value.copy(), self.height)
 
     def __add__(self, other: SelectedRows) -> SelectedRows:
+        """The sum, as the rows of one and then of the other."""
         return joined([self, other]) if isinstance(other, SelectedRows) else NotImplemented
 
     @on_its_device
     def __mul__(self, factor: complex) -> SelectedRows:
+        """The same rows, times a scalar."""
         if getattr(factor, "ndim", None) == 0:
             factor = factor.item()  # type: ignore[attr-defined]
         if not isinstance(factor, numbers.Complex):
@@ -215,6 +223,7 @@ class SelectedRows:
         return self._as_table().has_key(keys)
 
     def __contains__(self, key: Any) -> bool:
+        """Whether one key is among the rows."""
         return key in self._as_table()
 
     @on_its_device

@@ -94,14 +94,17 @@ class SparseTable:
 
     @property
     def row_shape(self) -> tuple[int, ...]:
+        """The shape of one row."""
         return self._store.layout.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The dtype that rows are stored in."""
         return self._store.layout.dtype
 
     @property
     def device(self) -> str:
+        """Where the rows live: "cpu" or "cuda:N"."""
         return self._store.device.name
 
     @property
@@ -115,6 +118,7 @@ class SparseTable:
         return sum(store.nbytes for store in self._stores().values())
 
     def __len__(self) -> int:
+        """The number of rows."""
         return len(self._store)
 
     def __repr__(self) -> str:
@@ -127,6 +131,7 @@ class SparseTable:
     # ---- Reading
 
     def __contains__(self, key: Any) -> bool:
+        """Whether one key has a row."""
         if type(key) is not int or not -(2**63) <= key < 2**63:
             key = as_key(key)
         return self._store.contains(key)
@@ -140,6 +145,7 @@ class SparseTable:
         return _plain(self._store.find(as_keys(keys, self._store.device)))
 
     def __getitem__(self, keys: Any) -> Array:
+        """The rows, of shape keys.shape + row_shape. KeyError names the absent keys."""
         return self._store.read(as_keys(keys, self._store.device), self._missing)
 
     @on_its_device
@@ -196,6 +202,7 @@ class SparseTable:
         return ((chunk["keys"], chunk["values"]) for chunk in chunks)
 
     def __iter__(self) -> Iterator[int]:
+        """The keys, as Python integers, in the order of `keys()`."""
         for chunk in self._chunks(("keys",), 4096):
             yield from chunk["keys"].tolist()
 
@@ -228,6 +235,7 @@ class SparseTable:
         return _plain(self._write(keys.reshape(-1), rows).reshape(keys.shape))
 
     def __setitem__(self, keys: Any, values: Any) -> None:
+        """As `set`."""
         self.set(keys, values)
 
     @on_its_device
@@ -243,6 +251,7 @@ class SparseTable:
             return self._erase(keys)
 
     def __delitem__(self, keys: Any) -> None:
+        """As `erase`, but an absent key raises KeyError."""
         keys = as_keys(keys, self._store.device).reshape(-1)
         with self._store.lock.writing:
             if not (found := self._store.has(keys)).all():

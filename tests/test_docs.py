@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from docs import build_api
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,3 +26,17 @@ def test_the_code_runs(page, tmp_path):
 def test_the_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_public_name_has_a_docstring():
+    pytest.importorskip("torch"), pytest.importorskip("ray")
+    lacking = []
+    for module in build_api.MODULES:
+        for name, value in build_api.exports(module).items():
+            members = build_api.members(value) if isinstance(value, type) else {}
+            named = {name: value} | {f"{name}.{each}": member for each, member in members.items()}
+            # A dataclass without one gets its signature.
+            lacking += [
+                n for n, v in named.items() if not v.__doc__ or v.__doc__.startswith(f"{n}(")
+            ]
+    assert [name for name in lacking if not name.startswith("ShardedTable.")] == []
