@@ -6,7 +6,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-long countdown;  // the allocation that takes it to zero fails
+// The allocation that takes this to zero fails. Each thread has its own.
+__thread long countdown __attribute__((tls_model("initial-exec")));
 long failures;
 
 void *__libc_malloc(size_t), *__libc_calloc(size_t, size_t), *__libc_realloc(void *, size_t);

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -13,6 +14,9 @@ from tests.faults.scenes import SCENES
 from tests.helpers import run_python
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="steers glibc's malloc")
+needs_sound_python = pytest.mark.skipif(
+    sys.version_info >= (3, 12), reason="Python itself crashes if a function or dict cannot be made"
+)
 WITH_FILES = ["save", "refresh", "refresh in full"]
 
 
@@ -32,6 +36,7 @@ def errors_in(method, size, scenes, **variables):
 
 
 @needs_glibc
+@needs_sound_python
 @pytest.mark.measures_memory
 def test_any_allocation_may_fail(failing_malloc):
     scenes = [name for name in SCENES if name not in WITH_FILES]
@@ -40,6 +45,7 @@ def test_any_allocation_may_fail(failing_malloc):
 
 
 @needs_glibc
+@needs_sound_python
 @pytest.mark.measures_memory
 def test_any_allocation_but_a_small_objects_may_fail_among_files(failing_malloc):
     assert min(errors_in("failing_each_allocation", 24, WITH_FILES, LD_PRELOAD=failing_malloc)) > 0
