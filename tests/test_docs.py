@@ -40,3 +40,8 @@ def test_every_public_name_has_a_docstring():
                 n for n, v in named.items() if not v.__doc__ or v.__doc__.startswith(f"{n}(")
             ]
     assert [name for name in lacking if not name.startswith("ShardedTable.")] == []
+
+
+def test_the_api_reference_is_up_to_date():
+    pytest.importorskip("torch"), pytest.importorskip("ray")
+    assert build_api.PAGE.read_text("utf-8") == build_api.page(), "run python -m docs.build_api"
