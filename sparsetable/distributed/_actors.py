@@ -15,9 +15,11 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sparsetable._settings import Settings
 from sparsetable.distributed._messages import Caller, ShardLostError, lost_error
+from sparsetable.distributed._parcel import pack, unpack
 from sparsetable.distributed._shard import Shard
 
 _START_SECONDS = 120  # at least; a short timeout is not meant for starting processes
+_PARCELS = 3  # in a call, beyond which the object store is quicker
 _DIRECTORY = "sparsetable"
 _RemoteShard: Any = ray.remote(Shard)
 
@@ -186,12 +188,13 @@ class Round:
         actors = self._actors
         if actors.handles[shard] is None and not actors.replaced(shard):
             raise self._lost(shard, "has died")
-        return actors.handles[shard].call.remote(self._caller, self._method, self._arguments[shard])
+        message = self._caller, self._method, self._arguments[shard]
+        return actors.handles[shard].call.remote(*pack(message, _PARCELS))
 
     def _get(self, shard: int, seconds: float) -> Any:
         self._actors.require_usable()
         try:
-            return ray.get(self._calls[shard], timeout=seconds)
+            return unpack([ray.get(self._calls[shard], timeout=seconds)])
         except GetTimeoutError:
             raise
         except RayTaskError as error:

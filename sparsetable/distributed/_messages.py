@@ -8,14 +8,13 @@ writes on every shard, and waits until those that some shard has done are done b
 saves, changes settings or terms, or asks each shard about a step before any takes it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from sparsetable._bounds import Evicted
 from sparsetable._settings import Settings
 from sparsetable._store.base import Gradient
-from sparsetable.distributed._parcel import parcel
 
 
 class ShardLostError(RuntimeError):
@@ -59,9 +58,6 @@ class Contribution:
     terms: Terms
     proven: bool  # under these terms, no shard can overflow
     report: bool  # whether the sender wants the evicted rows
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "gradient": replace(self.gradient, rows=parcel(self.gradient.rows))}
 
 
 class Reply(NamedTuple):

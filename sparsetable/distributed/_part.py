@@ -12,7 +12,6 @@ from sparsetable._settings import Settings, describe, rebuild
 from sparsetable._store.base import Array, Chunk, Gradient
 from sparsetable._store.cpu.store import CpuStore
 from sparsetable.distributed._messages import Magnitudes, Reply, Size
-from sparsetable.distributed._parcel import parcel
 from sparsetable.distributed._routing import Routing
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.optim import Optimizer
@@ -88,7 +87,7 @@ class Part:
 
     def read(self, keys: Array, missing: str, tell_found: bool) -> Chunk:
         found = np.empty(len(keys), bool) if tell_found else None
-        return {"rows": parcel(self.table._store.read(keys, missing, None, found)), "found": found}
+        return {"rows": self.table._store.read(keys, missing, None, found), "found": found}
 
     def gather(self, keys: Array, part: str, names: Sequence[str]) -> Chunk:
         return self.table._stores()[part].gather(keys, names)

@@ -25,6 +25,7 @@ from sparsetable.distributed._messages import (
     Unfinished,
     lost_error,
 )
+from sparsetable.distributed._parcel import pack, unpack
 from sparsetable.distributed._part import Part
 
 _Result = TypeVar("_Result")
@@ -65,8 +66,11 @@ class Shard:
         self.staged: dict[str, _Staged] = {}
         self.seats: dict[int, str] = {}  # with `trainers`, each one's handle
 
-    async def call(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
+    async def call(self, *parcels: Any) -> Any:
         """The only way in."""
+        return pack(await self._answer(*unpack(parcels)), 1)[0]
+
+    async def _answer(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
         if caller.table != self.table:
             raise ShardLostError(f"shard {self.name!r} now belongs to another table")
         if self.rows is None and method not in _WITHOUT_ROWS:

@@ -56,9 +56,15 @@ def test_large_batches_have_the_same_bits_too(new_sharded):
     assert contents(table) == contents(local)
 
 
-def test_a_parcel_arrives_equal_even_if_its_pieces_lie_apart():
-    array = np.arange(10**6, dtype=np.float32).reshape(-1, 8)[:, ::2]
-    assert_array_equal(pickle.loads(pickle.dumps(_parcel.parcel(array))), array, strict=True)
+@pytest.mark.parametrize("rows", [0, 1, 5000, 100_000])
+@pytest.mark.parametrize("most", [1, 3])
+def test_a_message_arrives_equal_even_if_its_pieces_lie_apart(rows, most):
+    array = np.arange(8 * rows, dtype=np.float32).reshape(-1, 8)
+    message = [array, array[:, ::2], array[:0], array[:9].astype("bfloat16")]
+    parcels = _parcel.pack(message, most)
+    assert len(parcels) <= most
+    for got, sent in zip(_parcel.unpack(pickle.loads(pickle.dumps(parcels))), message, strict=True):
+        assert_array_equal(got, sent, strict=True)
 
 
 def test_keys_that_change_between_calls_are_divided_anew(new_sharded):
