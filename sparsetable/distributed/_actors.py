@@ -1,26 +1,20 @@
-"""A table's Ray actors: starting and finding them, calling them, and noticing their loss."""
+"""A table's Ray actors: starting, finding, replacing and ending them."""
 
 import json
+import math
 import os
-import time
-from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from sparsetable._settings import Settings
-from sparsetable.distributed._messages import Caller, ShardLostError, lost_error
-from sparsetable.distributed._parcel import pack, unpack
 from sparsetable.distributed._shard import Shard
 
-_START_SECONDS = 120  # at least; a short timeout is not meant for starting processes
-_PARCELS = 3  # in a call, beyond which the object store is quicker
-_DIRECTORY = "sparsetable"
+_PROCESS_BYTES = 64 << 20  # less than an empty shard takes
 _RemoteShard: Any = ray.remote(Shard)
 
 
@@ -40,8 +34,23 @@ class Plan:
     settings: Settings  # the first ones, which give the rows' shape and dtype
 
 
-def _entry(name: str, namespace: str) -> str:
-    return json.dumps([namespace, name])
+class _Entry:
+    """Some JSON that the cluster keeps: a "table"'s plan, or the id of the table of a "shard".
+
+    It outlives a table whose process ended without closing it.
+    """
+
+    def __init__(self, kind: str, namespace: str, name: str) -> None:
+        self._key, self._space = json.dumps([namespace, name]), f"sparsetable/{kind}"
+
+    def get(self) -> Any:
+        return json.loads(internal_kv._internal_kv_get(self._key, namespace=self._space) or "null")
+
+    def put(self, value: Any) -> None:
+        internal_kv._internal_kv_put(self._key, json.dumps(value), namespace=self._space)
+
+    def delete(self) -> None:
+        internal_kv._internal_kv_del(self._key, namespace=self._space)
 
 
 def _named(name: str, namespace: str) -> Any:
@@ -81,10 +90,34 @@ def _stop(actor: Any) -> None:
     ray.kill(actor)
 
 
+def _membership() -> tuple[str, str]:
+    """The job alone would not do: the first one of every cluster has the same id."""
+    context = ray.get_runtime_context()
+    return context.get_job_id(), context.get_node_id()
+
+
+def _require_place_for(plan: Plan) -> None:
+    for place in set(plan.epmap or ()):
+        if _node(place) is None:
+            known = sorted({n["NodeManagerAddress"] for n in _live_nodes()})
+            raise ValueError(f"epmap names {place!r}, but the cluster's nodes are {known}")
+    memory = ray.cluster_resources().get("memory", math.inf)
+    if (shards := len(plan.table_names)) * _PROCESS_BYTES > memory:
+        raise ValueError(
+            f"each of the {shards:,} shards is a process, and the cluster's {memory / 2**30:.1f} "
+            "GiB would not hold them even empty; a few for each machine are enough"
+        )
+
+
 class Actors:
-    def __init__(self, plan: Plan, handles: list[Any], address: str) -> None:
-        self.plan, self.handles, self.address = plan, handles, address
-        self._process, self._job = os.getpid(), ray.get_runtime_context().get_job_id()
+    """A name may pass to a later table, so an actor is taken by name only while it is ours."""
+
+    def __init__(self, plan: Plan, address: str) -> None:
+        self.plan, self.address = plan, address
+        self.handles: list[Any] = [None] * len(plan.table_names)
+        self._process, self._membership = os.getpid(), _membership()
+        self._entry = _Entry("table", plan.namespace, plan.name)
+        self._owners = [_Entry("shard", plan.namespace, name) for name in plan.table_names]
         self.closed = False
 
     @classmethod
@@ -94,14 +127,12 @@ class Actors:
                 f"a table named {plan.name!r} exists in the namespace {plan.namespace!r}; "
                 "use ShardedTable.connect, or close it first"
             )
-        for place in plan.epmap or ():
-            if _node(place) is None:
-                known = sorted({n["NodeManagerAddress"] for n in _live_nodes()})
-                raise ValueError(f"epmap names {place!r}, but the cluster's nodes are {known}")
-        actors = cls(plan, [], address)
+        _require_place_for(plan)
+        actors = cls(plan, address)
         try:
-            for shard in range(len(plan.table_names)):
-                actors.handles.append(_start(plan, shard))
+            for shard, owner in enumerate(actors._owners):
+                actors.handles[shard] = _start(plan, shard)
+                owner.put(plan.id)
         except BaseException:
             actors.stop()
             raise
@@ -109,25 +140,21 @@ class Actors:
 
     def publish(self) -> None:
         """Let `find` find the table."""
-        entry = _entry(self.plan.name, self.plan.namespace)
-        internal_kv._internal_kv_put(entry, json.dumps(asdict(self.plan)), namespace=_DIRECTORY)
+        self._entry.put(asdict(self.plan))
 
     @classmethod
     def find(cls, name: str, namespace: str, address: str) -> Self | None:
-        entry = internal_kv._internal_kv_get(_entry(name, namespace), namespace=_DIRECTORY)
-        if entry is None:
+        if (plan := _Entry("table", namespace, name).get()) is None:
             return None
-        plan = Plan(**json.loads(entry))
-        handles = [_named(shard, namespace) for shard in plan.table_names]
-        # The entry outlives a table whose process ended without closing it.
-        return cls(plan, handles, address) if any(h is not None for h in handles) else None
+        actors = cls(Plan(**plan), address)
+        return actors if sum(map(actors.replaced, range(len(actors.handles)))) else None
 
     def why_unusable(self) -> str | None:
         if self.closed:
             return "this table is closed"
         if os.getpid() != self._process:
             return "Ray does not work after a fork; spawn the process, and use ShardedTable.connect"
-        if not ray.is_initialized() or ray.get_runtime_context().get_job_id() != self._job:
+        if not ray.is_initialized() or _membership() != self._membership:
             return "Ray was shut down after this table was opened"
         return None
 
@@ -135,100 +162,34 @@ class Actors:
         if (reason := self.why_unusable()) is not None:
             raise RuntimeError(reason)
 
-    def stop(self) -> None:
-        """End every actor, and free the names."""
-        plan = self.plan
-        if (current := self.find(plan.name, plan.namespace, self.address)) and current.plan == plan:
-            self.handles = current.handles  # another handle may have replaced some
-            internal_kv._internal_kv_del(_entry(plan.name, plan.namespace), namespace=_DIRECTORY)
-        for handle in self.handles:
-            if handle is not None:
-                _stop(handle)
-
-    def revive(self, caller: Caller) -> None:
-        """Wait until every shard has an actor that answers, replacing those that do not."""
-        for shard in range(len(self.handles)):
-            try:
-                Round(self, caller, "ping", {shard: ()}).results()
-            except ShardLostError:
-                if (handle := self.handles[shard]) is not None:
-                    _stop(handle)
-                self.handles[shard] = _start(self.plan, shard)
-        self.await_start(caller)
-
-    def await_start(self, caller: Caller) -> None:
-        caller = caller._replace(timeout=max(caller.timeout, _START_SECONDS))
-        Round(self, caller, "ping", dict.fromkeys(range(len(self.handles)), ())).results()
+    def _has_name(self, shard: int) -> bool:
+        return bool(self._owners[shard].get() == self.plan.id)
 
     def replaced(self, shard: int) -> bool:
-        """Whether a restore elsewhere has given this shard another actor, which is then used."""
+        """Whether this shard now has another actor, as after a restore, which is then used."""
         handle = _named(self.plan.table_names[shard], self.plan.namespace)
-        if handle is None or handle == self.handles[shard]:
+        if handle is None or handle == self.handles[shard] or not self._has_name(shard):
             return False
         self.handles[shard] = handle
         return True
 
+    def replace(self, shard: int) -> None:
+        if not self._has_name(shard):
+            raise RuntimeError(
+                f"the table {self.plan.name!r} has ended, so it cannot be restored. Connect again "
+                "if a new one has its name, or make one with ShardedTable.load."
+            )
+        if (handle := self.handles[shard]) is not None:
+            _stop(handle)
+        self.handles[shard] = _start(self.plan, shard)
 
-class Round:
-    """One call to each of some shards, sent at once."""
-
-    def __init__(
-        self, actors: Actors, caller: Caller, method: str, arguments: Mapping[int, Sequence[Any]]
-    ) -> None:
-        actors.require_usable()
-        self._actors, self._caller = actors, caller
-        self._method, self._arguments = method, arguments
-        self.shards = list(arguments)
-        self._calls = {shard: self._send(shard) for shard in arguments}
-
-    def _lost(self, shard: int, what: str) -> ShardLostError:
-        return lost_error(self._actors.plan.table_names[shard], what)
-
-    def _send(self, shard: int) -> Any:
-        actors = self._actors
-        if actors.handles[shard] is None and not actors.replaced(shard):
-            raise self._lost(shard, "has died")
-        message = self._caller, self._method, self._arguments[shard]
-        return actors.handles[shard].call.remote(*pack(message, _PARCELS))
-
-    def _get(self, shard: int, seconds: float) -> Any:
-        self._actors.require_usable()
-        try:
-            return unpack([ray.get(self._calls[shard], timeout=seconds)])
-        except GetTimeoutError:
-            raise
-        except RayTaskError as error:
-            raise error.cause from None
-        except RayError as error:
-            if not self._actors.replaced(shard):
-                raise self._lost(shard, "has died") from error
-        self._calls[shard] = self._send(shard)
-        return self._get(shard, seconds)
-
-    def _within(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        for shard in self._calls:
-            try:
-                self._get(shard, max(deadline - time.monotonic(), 0))
-            except GetTimeoutError:
-                raise self._lost(shard, f"has not answered for {seconds:g} s") from None
-
-    def _result(self, shard: int) -> Any:
-        """A call may take any time, as a save does, so long as every shard shows signs of life."""
-        timeout = self._caller.timeout
-        if self._method == "ping":
-            return self._within(timeout)
-        while True:
-            with suppress(GetTimeoutError):
-                return self._get(shard, timeout / 4)
-            for other in self._calls:  # one may have been restarted, and would answer a ping
-                with suppress(GetTimeoutError):
-                    self._get(other, 0)
-            everyone = dict.fromkeys(range(len(self._actors.handles)), ())
-            Round(self._actors, self._caller, "ping", everyone)._within(timeout / 2)
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self._result(shard) for shard in self._calls)
-
-    def results(self) -> list[Any]:
-        return list(self)
+    def stop(self) -> None:
+        """End every actor, and free the names."""
+        if (self._entry.get() or {}).get("id") == self.plan.id:
+            self._entry.delete()
+        for shard, owner in enumerate(self._owners):
+            if self._has_name(shard):
+                self.replaced(shard)
+                owner.delete()
+            if (handle := self.handles[shard]) is not None:
+                _stop(handle)

@@ -1,6 +1,7 @@
 """Checks of a ShardedTable's own arguments."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from sparsetable._checks import instance_of, real_number, whole_number
@@ -8,6 +9,16 @@ from sparsetable._store.base import MAX_ROWS
 from sparsetable.distributed._routing import MAX_SHARDS
 
 _Result = TypeVar("_Result")
+_MAX_TRAINERS = 2**16
+_MAX_SECONDS = 10**9
+
+
+def require_cpu(device: Any) -> None:
+    if str(device) != "cpu":
+        raise ValueError(
+            f"a ShardedTable is on the CPU, got device={str(device)!r}. Move the rows that it "
+            "returns, or save it and open that with sparsetable.load(path, device=...)."
+        )
 
 
 def as_text(name: str, value: Any) -> str:
@@ -21,6 +32,9 @@ def as_list(name: str, values: Any, check: Callable[[str, Any], _Result]) -> lis
         return None
     if isinstance(values, str) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a list with an entry for each shard, got {values!r}")
+    values = list(islice(values, MAX_SHARDS + 1))
+    if not 0 < len(values) <= MAX_SHARDS:
+        raise ValueError(f"{name} must have from 1 to {MAX_SHARDS:,} entries, one for each shard")
     return [check(f"each of {name}", value) for value in values]
 
 
@@ -41,9 +55,13 @@ def as_max_rows(max_rows: int | None, shards: int) -> int | None:
 
 
 def as_timeout(timeout: float) -> float:
-    if (seconds := real_number("timeout", timeout)) <= 0:
-        raise ValueError(f"timeout must be above 0 seconds, got {timeout}")
+    if not 0 < (seconds := real_number("timeout", timeout)) <= _MAX_SECONDS:
+        raise ValueError(f"timeout must be above 0 and at most {_MAX_SECONDS:,} s, got {timeout}")
     return seconds
+
+
+def as_trainers(trainers: int | None) -> int | None:
+    return None if trainers is None else whole_number("trainers", trainers, 1, _MAX_TRAINERS)
 
 
 def as_trainer_id(trainer_id: int, trainers: int | None) -> int:

@@ -39,6 +39,7 @@ def save(
     # The lineage is the table's, so that any handle may save where another one has.
     lineage = Lineage(session.actors.plan.id, session.read_all("origins")[0])
     with Saving(path, lineage, **options) as saving, lock.frozen:
+        session.require_whole()
         order = saving.order
         if not all(session.read_all("can_follow", order)):
             order = order.in_full()

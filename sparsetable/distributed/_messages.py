@@ -21,6 +21,10 @@ class ShardLostError(RuntimeError):
     """A shard has died or does not answer. `restore` brings all shards back to a checkpoint."""
 
 
+class PartialWriteError(ShardLostError):
+    """A write reached only some shards. `restore` undoes it; repeating it would not mend it."""
+
+
 def lost_error(shard: str, what: str) -> ShardLostError:
     return ShardLostError(
         f"shard {shard!r} {what}. Call restore(path) to bring every shard back to a checkpoint."

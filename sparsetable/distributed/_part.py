@@ -172,9 +172,12 @@ class Part:
         self.table._touch(keys, counts)
 
     def erase(self, keys: Array) -> Array:
-        gone = keys[self.table.has_key(keys)]
-        self.table.erase(keys)
-        return gone
+        with self.table._store.lock.writing:
+            self.table._bounds.forget(keys)
+            return self.table._store.erase(keys)
+
+    def reserve(self, part: str, rows: int) -> None:
+        self.on_store(part, "reserve", self._portion(rows))
 
     def expire(self, older_than: int) -> int:
         return self.table.expire(older_than)

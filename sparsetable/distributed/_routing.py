@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from sparsetable._arrays import check_indices
-from sparsetable._store.base import Array, Gradient, matrix
+from sparsetable._store.base import MAX_BATCH, Array, Gradient, matrix
 from sparsetable.distributed import _kernels
 
 MAX_SHARDS = 2**16
@@ -47,6 +47,8 @@ class Batch:
     """A batch's distinct keys, shard by shard, and in each in order of first appearance."""
 
     def __init__(self, keys: Array, routing: Routing) -> None:
+        if len(keys) > MAX_BATCH:
+            raise ValueError(f"one call takes at most {MAX_BATCH:,} keys, got {len(keys):,}")
         self.keys = keys = keys.flatten()  # a copy, which the caller cannot change
         self._owners, self._firsts = routing.owners(keys), np.empty(len(keys), np.int32)
         buckets = _kernels.empty((2 << len(keys).bit_length(),), np.int32)

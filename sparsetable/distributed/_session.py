@@ -2,11 +2,12 @@
 
 import secrets
 import threading
+import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +17,15 @@ from sparsetable._bounds import Evicted
 from sparsetable._settings import Settings, describe
 from sparsetable._store.base import Gradient, Rule
 from sparsetable._store.overflow import largest_finite, surely_fits
-from sparsetable.distributed._actors import Actors, Round
+from sparsetable._store.signals import uninterrupted
+from sparsetable.distributed._actors import Actors
+from sparsetable.distributed._calls import GRACE_SECONDS, Round, await_start, handle_signals, revive
 from sparsetable.distributed._messages import (
     Caller,
     Contribution,
     Failed,
     Magnitudes,
+    PartialWriteError,
     Reply,
     ShardLostError,
     Standing,
@@ -33,6 +37,8 @@ from sparsetable.distributed._part import Part, empty_table, whole_settings
 
 _PREFETCH_THREADS = 4
 _HEADROOM = 16  # of a ceiling, over what the table holds when it is set
+_RACERS = 1024  # trainers that may step at once, each before it has heard of the others' steps
+_DROPPED: dict[str, list[str]] = {}  # for each table, handles that wrote and were never closed
 
 
 def checked(results: Iterable[Any]) -> list[Any]:
@@ -75,9 +81,15 @@ class Session:
         self._handle = secrets.token_hex(8)
         self._holder: int | None = None  # a thread
         self._writes = self._holds = 0
+        self._renewal = 0.0  # when the shards should next hear that the hold goes on
         self._shared_optimizer: Settings | None = None  # as last sent or received
         self._unanswered: _Write | None = None
         self._magnitudes = Magnitudes(0, 0)
+
+    def __del__(self) -> None:
+        # Each Ray task that is given the table has a handle. Ray must not be called from here.
+        if self._writes and self._unanswered is None and not self.actors.closed:
+            _DROPPED.setdefault(self.actors.plan.id, []).append(self._handle)
 
     # ---- Calls
 
@@ -94,6 +106,9 @@ class Session:
 
     def read(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
         """Start one of a Part's reads on some shards."""
+        if self._caller.hold and time.monotonic() > self._renewal:
+            self._renewal = time.monotonic() + self.timeout / 4
+            self._send("ping", dict.fromkeys(self.shards, ()))  # or it would lapse on the others
         return self._send("read", {shard: (method, *rest) for shard, rest in arguments.items()})
 
     def read_all(self, method: str, *arguments: Any) -> list[Any]:
@@ -116,31 +131,41 @@ class Session:
 
     # ---- Writes
 
-    def write(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
-        """Have each shard do one of a Part's writes, once. Returns their results."""
+    def write(
+        self, method: str, arguments: Sequence[Sequence[Any]], held: bool = False
+    ) -> list[Any]:
+        """Have each shard do one of a Part's writes, once. Returns their results.
+
+        It is `held` if it may take long, or if all shards must do it between the same two steps.
+        """
         # An async actor keeps no order, and a prefetch must not see its handle's later writes.
-        futures.wait(self._prefetches)
+        self._await_prefetches()
         # A call that was interrupted or timed out may have reached some shards. If this call
         # repeats it, it is a retry, and keeps its number.
         write = self._unanswered
-        if write is None or write.method != method or not _alike(write.arguments, arguments):
-            self._finish_unanswered()
+        if write is not None and write.method == method and _alike(write.arguments, arguments):
+            return self._complete(write)
+        self._finish_unanswered()
+        with self._hold() if held else nullcontext():
             self._writes += 1
-            write = self._unanswered = _Write(self._writes, method, arguments)
-        while Unfinished.STRANGER in (outcomes := self._deliver(write, self.timeout)):
-            with self._hold():
-                self._all("join", write.number, self.trainer if method == "step" else None)
-        self._unanswered = None
-        self._note(outcomes)
-        if self._new_ceiling() != self.terms.ceiling:
-            with self._hold():  # whose end tells the others that their proofs no longer hold
-                pass
-        return [reply.result for reply in checked(outcomes)]
+            self._unanswered = _Write(self._writes, method, arguments)
+            return self._complete(self._unanswered)
 
     def write_all(self, method: str, *arguments: Any) -> list[Any]:
-        """A write that may take long, or that all shards must do between the same two steps."""
-        with self.hold():
-            return self.write(method, [arguments] * len(self.shards))
+        return self.write(method, [arguments] * len(self.shards), held=True)
+
+    def _await_prefetches(self) -> None:
+        while self._prefetches and futures.wait(self._prefetches, GRACE_SECONDS).not_done:
+            handle_signals()
+
+    def _complete(self, write: _Write) -> list[Any]:
+        while Unfinished.STRANGER in (outcomes := self._deliver(write, self.timeout)):
+            with self._hold():
+                self._all("join", write.number, self.trainer if write.method == "step" else None)
+            if dropped := _DROPPED.pop(self.actors.plan.id, None):
+                self._all("leave", dropped)
+        self._note(write, outcomes)
+        return [reply.result for reply in checked(outcomes)]
 
     def _deliver(self, write: _Write, patience: float) -> list[Any]:
         method = "step" if write.method == "step" else "write"
@@ -159,12 +184,25 @@ class Session:
 
     def _finish_unanswered(self) -> None:
         if self._unanswered is not None:
-            self._note(self._deliver(self._unanswered, 0))
-            self._unanswered = None
+            self._note(self._unanswered, self._deliver(self._unanswered, 0))
 
-    def _note(self, outcomes: list[Any]) -> None:
+    def _note(self, write: _Write, outcomes: list[Any]) -> None:
+        """Every shard has answered."""
+        self._unanswered = None
         self._observe(outcomes)
-        self.evictions += [o.evicted for o in outcomes if isinstance(o, Reply) and o.evicted]
+        replies = [outcome for outcome in outcomes if isinstance(outcome, Reply)]
+        self.evictions += [reply.evicted for reply in replies if reply.evicted]
+        errors = [outcome.error for outcome in outcomes if isinstance(outcome, Failed)]
+        if replies and errors and write.method != "reserve":  # which changes no row
+            self._all("set_torn", True)
+            raise PartialWriteError(
+                f"{len(replies)} of the {len(outcomes)} shards did their part of a write, but "
+                f"another failed with {errors[0]!r}. Do not repeat it. Call restore(path) to "
+                "bring every shard back to a checkpoint, or go on without that part."
+            ) from errors[0]
+        if self._new_ceiling() != self.terms.ceiling:
+            with self._hold():  # whose end tells the others that their proofs no longer hold
+                pass
 
     def _observe(self, outcomes: list[Any]) -> None:
         if replies := [outcome for outcome in outcomes if isinstance(outcome, Reply)]:
@@ -174,7 +212,7 @@ class Session:
     def surely_fits(self, rule: Rule, largest: float) -> bool:
         """Whether every shard can take a step in which no trainer's sums exceed `largest`."""
         layout, ceiling = self.mirror._store.layout, self.terms.ceiling
-        largest *= self.actors.plan.trainers or 1
+        largest *= self.actors.plan.trainers or _RACERS
         return ceiling is not None and surely_fits(rule, layout, largest, *ceiling)
 
     def step(self, gradients: Sequence[Gradient], proven: bool) -> None:
@@ -201,9 +239,11 @@ class Session:
 
     @contextmanager
     def _hold(self, settle: bool = True) -> Iterator[None]:
-        if self._holder is not None:
+        with uninterrupted(), self._new_hold(settle) if self._holder is None else nullcontext():
             yield
-            return
+
+    @contextmanager
+    def _new_hold(self, settle: bool) -> Iterator[None]:
         self._holder, self._holds = threading.get_ident(), self._holds + 1
         try:
             # Whoever has the first shard gets the rest, so two handles never wait for each other.
@@ -248,6 +288,14 @@ class Session:
         self.mirror._store.step = standings[0].settings["step"]
         self.terms, self._magnitudes = standings[0].terms, _highest(standings)
 
+    def require_whole(self) -> None:
+        """Raise, once, if a write has reached only some shards."""
+        if any(self._all("set_torn", False)):
+            raise PartialWriteError(
+                "an earlier write reached only some shards, so nothing was saved. Call "
+                "restore(path) to go back to a checkpoint, or save again to keep what there is."
+            )
+
     def _new_ceiling(self) -> Magnitudes:
         """The present one, unless the table has outgrown it."""
         ceiling, (values, states) = self.terms.ceiling, self._magnitudes
@@ -275,8 +323,8 @@ class Session:
     @contextmanager
     def opening(self) -> Iterator[None]:
         """A hold on the shards whatever became of them, for `prepare` and `open`."""
-        futures.wait(self._prefetches)
-        self.actors.revive(self._caller)
+        self._await_prefetches()
+        revive(self.actors, self._caller)
         with self._hold(settle=False):
             yield
 
@@ -291,18 +339,20 @@ class Session:
         self._all("join", self._writes + 1, self.trainer)
 
     def start(self) -> None:
-        self.actors.await_start(self._caller)
+        await_start(self.actors, self._caller)
 
     def close(self, stop: bool) -> None:
         try:
             if self.actors.why_unusable() is not None:
                 return
+            self._await_prefetches()
             self._threads.shutdown()
             if stop:
                 self.actors.stop()
             elif self._writes:
-                with suppress(ShardLostError), self.hold():
-                    self._all("leave")
+                with suppress(ShardLostError):
+                    self._finish_unanswered()
+                    self._all("leave", [self._handle])
         finally:
             self.actors.closed = True
 

@@ -56,10 +56,13 @@ class Shard:
         self.holder: Caller | None = None
         self.lease = 0.0  # when a hold lapses, unless its holder calls again
         self.job: str | None = None  # "reading" or "writing", while a thread runs one
+        self.abandoned: dict[str, int] = {}  # each handle's last hold that ended before it began
         self._forget()
 
     def _forget(self) -> None:
         self.rows: Part | None = None  # so also after Ray has restarted the actor
+        self.is_opening = False  # the rows are new, and their hold has yet to end well
+        self.is_torn = False  # some shard lacks its part of a write
         self.terms = Terms("", None)
         self.done: dict[str, _Done] = {}  # has the handles that joined
         self.owed: dict[str, int] = {}  # writes that other shards did before the hold
@@ -105,7 +108,7 @@ class Shard:
         self.changed.clear()
 
     async def _until(
-        self, ready: Callable[[], bool], seconds: float = math.inf, patient: bool = False
+        self, ready: Callable[[], object], seconds: float = math.inf, patient: bool = False
     ) -> bool:
         """Wait up to `seconds`; if `patient`, not counting the time that the table is held."""
         while not ready():
@@ -140,7 +143,7 @@ class Shard:
     # ---- Reads and writes
 
     async def read(self, caller: Caller, method: str, *arguments: Any) -> Any:
-        await self._until(lambda: self.job != "writing")
+        await self._until(lambda: self.job != "writing" and (caller.hold or not self.is_opening))
         return await self._work(caller, "reading", lambda: getattr(self.part, method)(*arguments))
 
     def _outcome(self, handle: str, number: int) -> Reply | Failed | Unfinished | None:
@@ -167,7 +170,7 @@ class Shard:
         try:
             return self.part.run(method, arguments, report)
         except Exception as error:
-            error.add_note(f"This was on shard {self.name!r}. The others may have done their part.")
+            error.add_note(f"This was on shard {self.name!r}.")
             return Failed(error)
 
     async def write(
@@ -292,7 +295,14 @@ class Shard:
             held = self.holder
             return held is None or (held.handle == caller.handle and held.hold <= caller.hold)
 
-        await self._until(lambda: free() and self.job is None)
+        def abandoned() -> bool:
+            return caller.hold <= self.abandoned.get(caller.handle, 0)
+
+        await self._until(lambda: abandoned() or (free() and self.job is None))
+        if abandoned():
+            return None
+        if self.holder not in (None, caller):
+            self._let_go()
         self.holder, self.lease = caller, time.monotonic() + caller.timeout
         return None if self.rows is None else self._standing()
 
@@ -315,8 +325,14 @@ class Shard:
         )
         for handle in late():
             self._record(handle, _Done(owed[handle], Failed(error), True))
+        self.is_torn |= not whole
         self.part.catch_up(step)
         return self._standing(), whole
+
+    async def set_torn(self, caller: Caller, is_torn: bool) -> bool:
+        """Returns whether it was."""
+        was_torn, self.is_torn = self.is_torn, is_torn
+        return was_torn
 
     async def join(self, caller: Caller, number: int, trainer: int | None) -> None:
         """Accept the holder's writes from `number` on, and its steps as those of `trainer`."""
@@ -327,9 +343,11 @@ class Shard:
                 error = f"another handle has trainer_id={trainer} too; give each trainer its own"
                 self._refuse(before, RuntimeError(error))
 
-    async def leave(self, caller: Caller) -> None:
-        self.done.pop(caller.handle, None)
-        self.staged.pop(caller.handle, None)
+    async def leave(self, caller: Caller, handles: Sequence[str]) -> None:
+        """Forget handles that are gone, and whose writes every shard has answered."""
+        for handle in handles:
+            self.done.pop(handle, None)
+            self.abandoned.pop(handle, None)
 
     async def revise(self, caller: Caller, version: str) -> Standing:
         self.terms = self.terms._replace(version=version)
@@ -339,16 +357,23 @@ class Shard:
         await self._work(caller, "reading", job)
 
     async def open(self, caller: Caller, make: Callable[[], Part]) -> None:
-        """Start again from the part that `make` gives."""
+        """Start again from the part that `make` gives. If the hold then fails, it is dropped."""
         self._forget()
+        self.is_opening = True
         self.rows = await self._work(caller, "writing", make)
 
     async def release(self, caller: Caller, ceiling: Magnitudes | None) -> None:
+        """End a hold. One that failed has no `ceiling`, and may not even have begun here."""
         await self._until(lambda: self.job is None)
         if self.holder == caller:
             self.terms = self.terms._replace(ceiling=ceiling)
+            self.is_opening &= ceiling is None
             self._let_go()
+        elif ceiling is None:
+            self.abandoned[caller.handle] = max(caller.hold, self.abandoned.get(caller.handle, 0))
 
     def _let_go(self) -> None:
+        if self.is_opening:  # better lost than half filled, or filled on only some shards
+            self._forget()
         self.holder, self.owed = None, {}
         self._notify()

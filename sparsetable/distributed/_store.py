@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -28,7 +28,7 @@ from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.lock import Lock
 from sparsetable._store.overflow import overflow_error
 from sparsetable.distributed import _kernels
-from sparsetable.distributed._actors import Round
+from sparsetable.distributed._calls import Round, handle_signals
 from sparsetable.distributed._messages import Size
 from sparsetable.distributed._routing import Batch, Routing
 from sparsetable.distributed._session import Session, checked
@@ -185,6 +185,7 @@ class RoutedStore(Store):
         size = min(size, 1 + _EXPORT_BYTES // (8 + self.layout.width * self.layout.dtype.itemsize))
         for shard, (rows, _, _, removals, _) in enumerate(self._sizes()):
             for at in range(start, rows, size):
+                handle_signals()
                 request = self.part, names, at, min(size, rows - at), removals
                 (chunk,) = checked(self.session.read("export", {shard: request}))
                 if chunk is None:
@@ -206,8 +207,7 @@ class RoutedStore(Store):
         """Rows so large that they would undo another handle's proof are written under a hold."""
         ceiling, largest = self.session.terms.ceiling, 0 if rows is None else kernels.largest(rows)
         is_harmless = ceiling is not None and largest <= ceiling.values
-        with nullcontext() if is_harmless else self.session.hold():
-            return self.session.write(method, batch.split(rows, batch.counts(counts)))
+        return self.session.write(method, batch.split(rows, batch.counts(counts)), not is_harmless)
 
     def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
         batch, is_new = self._batch_to_write(keys), np.zeros(len(keys), bool)
@@ -253,8 +253,7 @@ class RoutedStore(Store):
     # ---- Whole stores
 
     def _on_each(self, method: str, arguments: Sequence[Sequence[object]]) -> None:
-        with self.session.hold():
-            self.session.write("on_store", [(self.part, method, *rest) for rest in arguments])
+        self.session.write("on_store", [(self.part, method, *a) for a in arguments], held=True)
 
     def restore(self, chunk: Chunk) -> None:
         self.routing.check(chunk["keys"], None)
@@ -266,7 +265,7 @@ class RoutedStore(Store):
         raise TypeError("shards make their own state, when the table is given an optimizer")
 
     def reserve(self, rows: int) -> None:
-        self._on_each("reserve", [[self.routing.portion(rows, i)] for i in self.session.shards])
+        self.session.write_all("reserve", self.part, rows)
 
     def shrink(self) -> None:
         self._on_each("shrink", [()] * self.routing.shards)

@@ -1,23 +1,24 @@
-"""ShardedTable: an EmbeddingTable whose rows are divided among Ray actors."""
+"""ShardedTable: making one, finding it, saving and copying it, and ending it."""
 
 from __future__ import annotations
 
+import reprlib
 import secrets
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import ray
 
 from sparsetable._checkpoint import CheckpointError, Manifest, as_metadata, with_newest
 from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._settings import Settings, check_kind
-from sparsetable._store.base import MAX_COUNT, MAX_ROWS, Array, Chunk, Gradient, Rule, Store
+from sparsetable._settings import Settings
+from sparsetable._store.base import MAX_ROWS, Array
 from sparsetable._store.cpu.threads import MAX_THREADS
 from sparsetable.distributed import _checkpoints, _cluster
 from sparsetable.distributed._actors import Actors, Plan
@@ -27,27 +28,25 @@ from sparsetable.distributed._arguments import (
     as_text,
     as_timeout,
     as_trainer_id,
+    as_trainers,
+    require_cpu,
     shard_count,
 )
+from sparsetable.distributed._handle import Handle
 from sparsetable.distributed._messages import ShardLostError
-from sparsetable.distributed._part import Part, joined_evictions, keeps_state
+from sparsetable.distributed._part import Part, keeps_state
 from sparsetable.distributed._routing import Routing
 from sparsetable.distributed._session import Session
-from sparsetable.distributed._store import RoutedStore, SharedLock
 from sparsetable.embedding import EmbeddingTable
-from sparsetable.init import Initializer
 from sparsetable.keys import as_keys
-from sparsetable.optim import Optimizer
-from sparsetable.selected_rows import SelectedRows
 
-_Result = TypeVar("_Result")
 _NAMESPACE = "sparsetable"
 _TIMEOUT = 60.0
 _SIZING = ("shards", "height_sections", "epmap", "table_names")  # each gives the number of shards
 _COPY_ROWS = 1 << 16
 
 
-class ShardedTable(EmbeddingTable):
+class ShardedTable(Handle):
     """An EmbeddingTable whose rows are divided among Ray actors, for any number of trainers.
 
     It has the table's calls except `index`, and without `max_rows` gives the same bits.
@@ -68,10 +67,9 @@ class ShardedTable(EmbeddingTable):
         namespace: Ray's, for the names.
         detached: whether the shards outlive this process.
         timeout: seconds after which a silent shard is lost, or a missing trainer is named.
-        settings: EmbeddingTable's. `max_rows` and `capacity` are divided among the shards.
+        settings: EmbeddingTable's. `max_rows` and `capacity` are divided among the shards, and
+            the only `device` is "cpu".
     """
-
-    _store: RoutedStore
 
     def __init__(
         self,
@@ -93,6 +91,7 @@ class ShardedTable(EmbeddingTable):
         **settings: Any,
     ) -> None:
         # Everything is checked before Ray starts.
+        require_cpu(settings.get("device", "cpu"))
         max_rows, capacity = settings.pop("max_rows", None), settings.pop("capacity", 0)
         model = EmbeddingTable(dim, **settings)
         name = f"table-{secrets.token_hex(4)}" if name is None else as_text("name", name)
@@ -102,7 +101,7 @@ class ShardedTable(EmbeddingTable):
         table_names = as_list("table_names", table_names, as_text)
         shards = shard_count(shards, height_sections=sections, epmap=epmap, table_names=table_names)
         if table_names is not None and len(set(table_names)) < shards:
-            raise ValueError(f"table_names must all differ, got {table_names}")
+            raise ValueError(f"table_names must all differ, got {reprlib.repr(table_names)}")
         plan = Plan(
             id=secrets.token_hex(8),
             name=name,
@@ -110,7 +109,7 @@ class ShardedTable(EmbeddingTable):
             table_names=table_names or [f"{name}/{shard}" for shard in range(shards)],
             epmap=epmap,
             height_sections=sections,
-            trainers=None if trainers is None else whole_number("trainers", trainers, 1),
+            trainers=as_trainers(trainers),
             threads=whole_number("threads", threads, 1, MAX_THREADS),
             detached=instance_of("detached", detached, bool),
             settings={**model._settings(), "max_rows": None},
@@ -119,7 +118,7 @@ class ShardedTable(EmbeddingTable):
         whole_number("capacity", capacity, 0, shards * MAX_ROWS)
         trainer_id, timeout = as_trainer_id(trainer_id, plan.trainers), as_timeout(timeout)
         address = _cluster.join(address, timeout, may_start=True)
-        self._attach(Actors.start(plan, address), trainer_id, timeout, is_creator=True)
+        self._attach(Actors.start(plan, address), trainer_id, timeout, owns=not plan.detached)
         self.on_evict = model.on_evict
         try:
             self._session.start()
@@ -129,7 +128,7 @@ class ShardedTable(EmbeddingTable):
                 self.reserve(capacity)
             self._session.actors.publish()  # last, so that nobody connects to half a table
         except BaseException:
-            self.close()
+            self.close(destroy=True)
             raise
 
     @classmethod
@@ -156,7 +155,7 @@ class ShardedTable(EmbeddingTable):
             )
         table = object.__new__(cls)
         trainer_id = None if trainer_id is None else as_trainer_id(trainer_id, actors.plan.trainers)
-        table._attach(actors, trainer_id, as_timeout(timeout), is_creator=False)
+        table._attach(actors, trainer_id, as_timeout(timeout), owns=False)
         table.on_evict = on_evict
         with suppress(ShardLostError):  # the handle is then good for a restore
             table._session.refresh()
@@ -164,31 +163,29 @@ class ShardedTable(EmbeddingTable):
         table.missing = table._session.mirror.missing
         return table
 
-    def _attach(
-        self, actors: Actors, trainer_id: int | None, timeout: float, is_creator: bool
-    ) -> None:
+    def _attach(self, actors: Actors, trainer_id: int | None, timeout: float, owns: bool) -> None:
         sections = actors.plan.height_sections
         routing = Routing(len(actors.handles), None if sections is None else tuple(sections))
-        self._plan, self._is_creator = actors.plan, is_creator
+        self._plan, self._owns = actors.plan, owns
         self._source: _checkpoints.Source | None = None
-        self._session = Session(actors, trainer_id, timeout)
+        self._route(Session(actors, trainer_id, timeout), routing)
         # Sent to another process, a pickled copy would be trained in vain.
         ForkingPickler.register(type(self), lambda table: (_reconnect, (table._whereabouts(),)))
         ray.util.register_serializer(
             type(self), serializer=ShardedTable._whereabouts, deserializer=_reconnect
         )
-        lock = SharedLock(self._session)
-        self._store = RoutedStore(self._session, routing, lock, "rows")
-        self._waiting = RoutedStore(self._session, routing, lock, "waiting")
 
     def _whereabouts(self) -> dict[str, Any]:
-        names = "name", "address", "trainer_id", "namespace", "timeout"
+        names = "name", "address", "trainer_id", "namespace", "timeout", "missing", "optimizer"
         return {name: getattr(self, name) for name in names}
 
     def close(self, *, destroy: bool | None = None) -> None:
-        """Let go of the table. `destroy` ends its actors, and is the default for its creator."""
+        """Let go of the table.
+
+        `destroy` ends its actors. That is the default for its creator, unless it is `detached`.
+        """
         with self._store.lock.writing:
-            self._session.close(self._is_creator if destroy is None else destroy)
+            self._session.close(self._owns if destroy is None else destroy)
 
     def __enter__(self) -> Self:
         return self
@@ -200,10 +197,12 @@ class ShardedTable(EmbeddingTable):
 
     @property
     def name(self) -> str:
+        """What other processes `connect` to."""
         return self._plan.name
 
     @property
     def namespace(self) -> str:
+        """The Ray namespace of the table's name and its shards'."""
         return self._plan.namespace
 
     @property
@@ -212,11 +211,8 @@ class ShardedTable(EmbeddingTable):
         return self._session.actors.address
 
     @property
-    def shards(self) -> int:
-        return self._store.routing.shards
-
-    @property
     def table_names(self) -> list[str]:
+        """Each shard's name as a Ray actor."""
         return list(self._plan.table_names)
 
     @property
@@ -226,18 +222,22 @@ class ShardedTable(EmbeddingTable):
 
     @property
     def height_sections(self) -> list[int] | None:
+        """The size of each shard's range of keys, or None if they go by hash."""
         return None if (sections := self._plan.height_sections) is None else list(sections)
 
     @property
     def trainers(self) -> int | None:
+        """How many trainers a step waits for, or None if each update is a step."""
         return self._plan.trainers
 
     @property
     def trainer_id(self) -> int | None:
+        """This handle's number among the trainers."""
         return self._session.trainer
 
     @property
     def timeout(self) -> float:
+        """Seconds after which a silent shard is lost, or a missing trainer is named."""
         return self._session.timeout
 
     def _details(self) -> dict[str, Any]:
@@ -247,55 +247,7 @@ class ShardedTable(EmbeddingTable):
         except RuntimeError as error:
             return {**place, "unusable": repr(str(error))}
 
-    # ---- Settings. The shards have them, and the session a copy of those that seldom change.
-
-    @property
-    def init(self) -> Initializer:
-        return self._session.mirror.init
-
-    @property
-    def evict(self) -> str:
-        return self._session.mirror.evict
-
-    @property
-    def _optimizer(self) -> Optimizer | None:  # type: ignore[override]
-        return self._session.mirror.optimizer
-
-    @property
-    def optimizer(self) -> Optimizer | None:
-        """Its kind is the table's. Its rates are this handle's, and go with each update."""
-        return self._optimizer
-
-    @optimizer.setter
-    def optimizer(self, optimizer: Optimizer | None) -> None:
-        if optimizer is not None:
-            check_kind("optimizer", optimizer, Optimizer)
-        with self._store.lock.writing:
-            if keeps_state(self, optimizer):
-                self._session.mirror.optimizer = optimizer
-            else:
-                self._session.assign("optimizer", optimizer)
-
-    @property
-    def admit_after(self) -> int:
-        return int(self._session.settings()["admit_after"])
-
-    @admit_after.setter
-    def admit_after(self, count: int) -> None:
-        count = whole_number("admit_after", count, 1, MAX_COUNT)
-        self._reporting(lambda: self._session.assign("admit_after", count))
-
-    @property
-    def max_rows(self) -> int | None:
-        """Each shard has an equal part of it, and evicts by itself."""
-        return as_max_rows(self._session.settings()["max_rows"], self.shards)
-
-    @max_rows.setter
-    def max_rows(self, rows: int | None) -> None:
-        rows = as_max_rows(rows, self.shards)
-        self._reporting(lambda: self._session.assign("max_rows", rows))
-
-    # ---- Reading
+    # ---- Reading ahead
 
     def prefetch(self, keys: Any, *, missing: str | None = None) -> Future[Array]:
         """Start a `lookup`, and return at once. `result()` gives the rows.
@@ -304,82 +256,6 @@ class ShardedTable(EmbeddingTable):
         handle makes afterwards.
         """
         return self._store.prefetch(as_keys(keys), self._missing_or(missing))
-
-    def state(self, keys: Any) -> dict[str, Array]:
-        with self._store.lock.frozen:  # which brings news of an optimizer assigned elsewhere
-            return super().state(keys)
-
-    def stats(self) -> dict[str, int]:
-        with self._store.lock.reading:
-            each = self._session.read_all("stats")
-        return {name: sum(stats[name] for stats in each) for name in each[0]}
-
-    def keys(self) -> Array:
-        """Every key, shard by shard."""
-        with self._store.lock.frozen:
-            return super().keys()
-
-    def values(self) -> Array:
-        with self._store.lock.frozen:
-            return super().values()
-
-    def to_selected_rows(self, height: int | None = None) -> SelectedRows:
-        with self._store.lock.frozen:
-            return super().to_selected_rows(height)
-
-    def _chunks(self, names: tuple[str, ...], size: int) -> Iterator[Chunk]:
-        return self._store.export(names, size)
-
-    # ---- Writing. Each shard admits and evicts by itself.
-
-    def _reporting(self, write: Callable[[], _Result]) -> _Result:
-        session = self._session
-        with self._store.lock.writing:
-            session.report = self._on_evict is not None
-            result = write()
-            evictions, session.evictions = session.evictions, []
-        self._report(joined_evictions(evictions))
-        return result
-
-    def _rule(self) -> Rule:
-        return self._session.mirror._rule()
-
-    def _apply(self, gradient: Gradient) -> None:
-        def step() -> None:
-            if self._optimizer is None:
-                self._session.refresh()  # another handle may have assigned one
-            self._store.apply(self._without_padding(gradient), self._rule())
-
-        self._reporting(step)
-
-    def _write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
-        return self._reporting(lambda: self._store.write(keys, rows, counts))
-
-    def _add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
-        self._reporting(lambda: self._store.add(keys, rows, counts))
-
-    def _touch(self, keys: Array, counts: Array | None = None) -> None:
-        self._reporting(lambda: self._store.touch(keys, counts))
-
-    def _erase(self, keys: Array) -> int:
-        return len(self._store.erase(keys))
-
-    def insert(self, keys: Any) -> None:
-        """Make rows for the absent keys now, at their first values."""
-        self._write(as_keys(keys).reshape(-1), None)
-
-    def expire(self, older_than: int) -> int:
-        older_than = whole_number("older_than", older_than)
-        return sum(self._reporting(lambda: self._session.write_all("expire", older_than)))
-
-    def reserve(self, n: int) -> None:
-        n = whole_number("capacity", n, 0, self.shards * MAX_ROWS)
-        with self._store.lock.writing:
-            self._store.reserve(n)
-
-    def clear(self) -> None:
-        with self._store.lock.writing, self._store.lock.frozen:
-            super().clear()
 
     # ---- Checkpoints
 
@@ -464,12 +340,6 @@ class ShardedTable(EmbeddingTable):
 
     # ---- Copies
 
-    def _settings(self) -> Settings:
-        return {**self._session.settings(), "missing": self.missing}
-
-    def _stores(self) -> dict[str, Store]:
-        return {"rows": self._store, "waiting": self._waiting}
-
     def _reopen(self, settings: Settings, metadata: Any, origins: set[str]) -> None:
         """Become an empty table with these settings, on the same shards."""
         session, routing = self._session, self._store.routing
@@ -526,4 +396,10 @@ class ShardedTable(EmbeddingTable):
 
 
 def _reconnect(whereabouts: dict[str, Any]) -> ShardedTable:
-    return ShardedTable.connect(**whereabouts)
+    """Another handle, with what the first had of its own."""
+    missing, optimizer = whereabouts.pop("missing"), whereabouts.pop("optimizer")
+    table = ShardedTable.connect(**whereabouts)
+    table.missing = missing
+    if keeps_state(table, optimizer):
+        table.optimizer = optimizer
+    return table

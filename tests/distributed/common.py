@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import ray
 
 import sparsetable as st
-from sparsetable.distributed import _actors
+from sparsetable.distributed import _calls
 
 # A row counts the gradients of -1 that reached it.
 COUNTING = {"optimizer": st.optim.SGD(1), "init": st.init.Constant(0), "seed": 0}
@@ -24,32 +25,36 @@ def together(*jobs):
     return [future.exception() or future.result() for future in futures]
 
 
+def handles(table, trainers, **options):
+    return [type(table).connect(table.name, trainer_id=i, **options) for i in range(trainers)]
+
+
 def keys_of(table, shard):
     return KEYS[table._store.routing.owners(KEYS) == shard]
 
 
 def on_shard(table, shard, function):
     """Call function(the actor's object) in a shard's process."""
-    return _actors.ray.get(table._session.actors.handles[shard].__ray_call__.remote(function))
+    return ray.get(table._session.actors.handles[shard].__ray_call__.remote(function))
 
 
 def intercept(monkeypatch, meddle):
     """Have meddle(method, shard, send) stand in for sending each call."""
-    send = _actors.Round._send
+    send = _calls.Round._send
 
     def intercepted(self, shard):
         return meddle(self._method, shard, lambda: send(self, shard))
 
-    monkeypatch.setattr(_actors.Round, "_send", intercepted)
+    monkeypatch.setattr(_calls.Round, "_send", intercepted)
 
 
 def record_calls(monkeypatch):
     """A list that gets (method, arguments) for each call to a shard."""
-    calls, send = [], _actors.Round._send
+    calls, send = [], _calls.Round._send
 
     def recorded(self, shard):
         calls.append((self._method, self._arguments[shard]))
         return send(self, shard)
 
-    monkeypatch.setattr(_actors.Round, "_send", recorded)
+    monkeypatch.setattr(_calls.Round, "_send", recorded)
     return calls

@@ -58,7 +58,10 @@ def test_a_shard_that_dies_in_a_call_is_reported_and_restored(saved, tmp_path, d
 
 def test_a_shard_that_was_ended_for_good_is_replaced_for_every_handle(saved, tmp_path):
     other = ShardedTable.connect(saved.name)
+    process = on_shard(saved, 1, lambda shard: os.getpid())
     ray.kill(ray.get_actor(saved.table_names[1], saved.namespace))
+    while is_running(process):
+        time.sleep(0.05)
     assert_lost(lambda: count(saved))
     assert "unusable" in repr(saved)
     rescuer = ShardedTable.connect(saved.name)
@@ -124,12 +127,30 @@ def test_shards_are_named_and_placed_and_close_leaves_none(cluster):
     other.close()
 
 
+def test_a_handle_of_an_ended_table_cannot_harm_the_one_that_has_its_names(cluster, tmp_path):
+    old = ShardedTable(1, shards=1, name="items")
+    old.save(tmp_path)
+    process = on_shard(old, 0, lambda shard: os.getpid())
+    ShardedTable.connect("items").close(destroy=True)
+    with ShardedTable(1, shards=1, name="items") as new:
+        new[5] = 7
+        while is_running(process):
+            time.sleep(0.05)
+        with pytest.raises(ShardLostError):
+            len(old)
+        with pytest.raises(RuntimeError, match="has ended"):
+            old.restore(tmp_path)
+        old.close()
+        assert (names(), ShardedTable.connect("items")[5]) == (["items/0"], 7)
+
+
 def test_only_a_detached_table_outlives_its_process(cluster):
     code = """
         from sparsetable.distributed import ShardedTable
 
         tables = [ShardedTable(1, shards=1, name=str(d), detached=d) for d in (False, True)]
         tables[1][5] = 7
+        tables[1].close()
     """
     run_python(code, RAY_ADDRESS=cluster)
     while names() != ["True/0"]:

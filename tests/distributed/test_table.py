@@ -1,3 +1,4 @@
+import itertools
 import pickle
 
 import numpy as np
@@ -207,6 +208,14 @@ def test_the_operators_take_a_sharded_table(new_sharded):
     assert_array_equal(twin[[5, -9]], local[[5, -9]])
 
 
+def test_no_way_leads_to_shards_on_a_gpu(new_sharded, tmp_path):
+    table = new_sharded(2)
+    table.save(tmp_path)
+    for call in lambda: table.to("cuda:0"), lambda: new_sharded.load(tmp_path, device="cuda"):
+        with pytest.raises(ValueError, match="a ShardedTable is on the CPU"):
+            call()
+
+
 @pytest.mark.parametrize(
     ("settings", "error"),
     [
@@ -215,6 +224,14 @@ def test_the_operators_take_a_sharded_table(new_sharded):
         ({"max_rows": 2, "shards": 3}, ValueError),
         ({"height_sections": [5, 5], "shards": 3}, ValueError),
         ({"height_sections": [5, -1]}, ValueError),
+        ({"height_sections": range(10**18)}, ValueError),
+        ({"height_sections": []}, ValueError),
+        ({"epmap": itertools.repeat("127.0.0.1")}, ValueError),
+        ({"table_names": itertools.repeat("a")}, ValueError),
+        ({"shards": 2**16}, ValueError),  # more processes than this machine holds
+        ({"device": "cuda"}, ValueError),
+        ({"trainers": 10**12}, ValueError),
+        ({"timeout": 1e300}, ValueError),
         ({"table_names": "ab"}, TypeError),
         ({"table_names": ["a", "a"]}, ValueError),
         ({"epmap": ["no-such-node"]}, ValueError),

@@ -1,6 +1,7 @@
 """Several handles on one table. Those in threads speak to the shards just as processes would."""
 
 import multiprocessing
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -17,8 +18,8 @@ from tests.distributed.common import (
     COUNTING,
     KEYS,
     count,
+    handles,
     intercept,
-    keys_of,
     on_shard,
     record_calls,
     together,
@@ -67,10 +68,20 @@ def test_a_table_that_is_sent_to_another_process_is_the_same_table(cluster):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(count, table).result()
         assert set(table[KEYS]) == {2}
+        table.missing, table.optimizer.lr = "error", 5
+        sent = ray.get(ray.put(table))
+        assert (sent.name, sent.missing, sent.optimizer.lr) == (table.name, "error", 5)
 
 
-def handles(table, trainers, **options):
-    return [type(table).connect(table.name, trainer_id=i, **options) for i in range(trainers)]
+def test_the_shards_forget_handles_that_were_closed_or_dropped(new_sharded):
+    table = new_sharded((), **COUNTING)
+    for number in range(6):
+        (passing,) = handles(table, 1)
+        count(passing)
+        if number % 2:
+            passing.close()
+    assert on_shard(table, 1, lambda shard: len(shard.done)) == 1
+    assert set(table[KEYS]) == {6}
 
 
 def test_a_step_sums_the_trainers_in_order_of_id(new_sharded):
@@ -166,51 +177,6 @@ def test_trainers_keep_to_one_round_for_a_step(new_sharded, monkeypatch, trainer
     assert [method for method, _ in calls] == ["step"] * 20
 
 
-def test_calls_that_arrive_twice_are_done_once(new_sharded, monkeypatch):
-    table = new_sharded((), **COUNTING)
-    intercept(monkeypatch, lambda method, shard, send: [send(), send()][1])
-    for _ in range(5):
-        count(table)
-        table.add(KEYS, 10)
-    table.update(KEYS, np.where(KEYS == 0, -3e38, 0))  # which goes through a hold
-    assert table.set([50, 51], 1).all()
-    assert (set(table[KEYS[KEYS != 0]]), table[0], table.step) == ({55}, np.float32(3e38), 6)
-
-
-def interrupt_between_shards(monkeypatch, table):
-    def meddle(method, shard, send):
-        if (method, shard) == ("step", 1):
-            raise KeyboardInterrupt
-        return send()
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        intercept(patch, meddle)
-        count(table)
-
-
-@pytest.mark.parametrize(("following", "steps"), [(KEYS, 1), ([], 2)])
-def test_an_interrupted_update_is_finished_and_its_retry_is_applied_once(
-    new_sharded, monkeypatch, following, steps
-):
-    table = new_sharded((), **COUNTING)
-    interrupt_between_shards(monkeypatch, table)
-    count(table, following)
-    assert (set(table[KEYS]), table.step) == ({1}, steps)
-
-
-def test_a_trainer_that_dies_between_two_shards_does_not_stop_the_rest(new_sharded, monkeypatch):
-    table = new_sharded((), timeout=2, **COUNTING)
-    (doomed,) = handles(table, 1)
-    count(doomed)
-    interrupt_between_shards(monkeypatch, doomed)
-    while table[keys_of(table, 0)[0]] < 2:
-        pass
-    with pytest.warns(RuntimeWarning, match="only some shards"):
-        table.keys()
-    count(table)
-    assert [on_shard(table, i, lambda shard: shard.rows.table.step) for i in range(2)] == [3, 3]
-
-
 def test_a_hold_lapses_when_its_holder_falls_silent(new_sharded):
     table = new_sharded((), **COUNTING)
     (silent,) = handles(table, 1, timeout=1)
@@ -235,6 +201,41 @@ def test_an_overflow_changes_no_shard_though_another_handle_set_it_up(new_sharde
     with pytest.raises(FloatingPointError, match="key 7 "):
         table.update(KEYS, np.full(len(KEYS), -2000))
     assert (other[KEYS].tolist(), other.step) == before
+
+
+def test_trainers_that_race_towards_an_overflow_change_all_shards_or_none(new_sharded, monkeypatch):
+    table = new_sharded((), dtype="float16", **COUNTING)
+    racers, grad = handles(table, 3), np.where(KEYS == 7, -30_000, -1)
+    for racer in racers:
+        count(racer, [])
+    barrier, waited = threading.Barrier(3), set()
+
+    def all_step_before_any_holds(method, shard, send):
+        if method == "hold" and threading.get_ident() not in waited:
+            waited.add(threading.get_ident())
+            barrier.wait(10)
+        return send()
+
+    with monkeypatch.context() as patch:
+        intercept(patch, all_step_before_any_holds)
+        errors = together(*(partial(racer.update, KEYS, grad) for racer in racers))
+    assert [type(error) for error in errors if error] == [FloatingPointError]
+    assert (set(table[KEYS]), table.step) == ({2, 60_000}, 5)
+
+
+def test_a_long_read_of_one_shard_keeps_its_hold_on_the_others(new_sharded):
+    table = new_sharded((), **COUNTING)
+    count(table)
+    (reader,) = handles(table, 1, timeout=1)
+
+    def read():
+        with reader._store.lock.frozen:
+            started.set()
+            return [time.sleep(0.1) or rows[0] for _, rows in reader.iter_batches(1)]
+
+    started = threading.Event()
+    table.erase(KEYS[30:])
+    assert together(read, lambda: started.wait() and count(table)) == [[1] * 30, None]
 
 
 def test_settings_that_one_handle_assigns_hold_for_all(new_sharded):
