@@ -155,7 +155,7 @@ class Handle(EmbeddingTable):
         self._reporting(lambda: self._store.touch(keys, counts))
 
     def _erase(self, keys: Array) -> int:
-        return len(self._store.erase(keys))
+        return self._store.erase_and_count(keys)
 
     def insert(self, keys: Any) -> None:
         """Make rows for the absent keys now, at their first values."""

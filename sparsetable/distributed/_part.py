@@ -171,10 +171,8 @@ class Part:
     def touch(self, keys: Array, counts: Array) -> None:
         self.table._touch(keys, counts)
 
-    def erase(self, keys: Array) -> Array:
-        with self.table._store.lock.writing:
-            self.table._bounds.forget(keys)
-            return self.table._store.erase(keys)
+    def erase(self, keys: Array) -> int:
+        return self.table.erase(keys)
 
     def reserve(self, part: str, rows: int) -> None:
         self.on_store(part, "reserve", self._portion(rows))

@@ -224,7 +224,10 @@ class RoutedStore(Store):
         self.session.write("touch", batch.split(batch.counts(counts)))
 
     def erase(self, keys: Array) -> Array:
-        return np.concatenate(self.session.write("erase", self._batch(keys).split()))
+        raise TypeError("shards do not send back the keys that went; use erase_and_count")
+
+    def erase_and_count(self, keys: Array) -> int:
+        return sum(self.session.write("erase", self._batch(keys).split()))
 
     def _divided(self, gradient: Gradient) -> tuple[list[Gradient], float]:
         """Each shard's distinct keys with their sums and counts, and a bound on all the sums."""
