@@ -15,6 +15,7 @@ from sparsetable._settings import Settings
 from sparsetable.distributed._shard import Shard
 
 _PROCESS_BYTES = 64 << 20  # less than an empty shard takes
+_KEPT: set["Actors"] = set()
 _RemoteShard: Any = ray.remote(Shard)
 
 
@@ -118,7 +119,7 @@ class Actors:
         self._process, self._membership = os.getpid(), _membership()
         self._entry = _Entry("table", plan.namespace, plan.name)
         self._owners = [_Entry("shard", plan.namespace, name) for name in plan.table_names]
-        self.closed = False
+        self._is_starter = self.closed = False
 
     @classmethod
     def start(cls, plan: Plan, address: str) -> Self:
@@ -131,7 +132,7 @@ class Actors:
         actors = cls(plan, address)
         try:
             for shard, owner in enumerate(actors._owners):
-                actors.handles[shard] = _start(plan, shard)
+                actors.handles[shard], actors._is_starter = _start(plan, shard), True
                 owner.put(plan.id)
         except BaseException:
             actors.stop()
@@ -181,10 +182,17 @@ class Actors:
             )
         if (handle := self.handles[shard]) is not None:
             _stop(handle)
-        self.handles[shard] = _start(self.plan, shard)
+        self.handles[shard], self._is_starter = _start(self.plan, shard), True
+        self.keep()
+
+    def keep(self) -> None:
+        """Others may use the table. Ray ends an actor once its starter has dropped its handle."""
+        if self._is_starter and not self.closed:
+            _KEPT.add(self)
 
     def stop(self) -> None:
         """End every actor, and free the names."""
+        _KEPT.discard(self)
         if (self._entry.get() or {}).get("id") == self.plan.id:
             self._entry.delete()
         for shard, owner in enumerate(self._owners):

@@ -94,7 +94,7 @@ class ShardedTable(Handle):
         require_cpu(settings.get("device", "cpu"))
         max_rows, capacity = settings.pop("max_rows", None), settings.pop("capacity", 0)
         model = EmbeddingTable(dim, **settings)
-        name = f"table-{secrets.token_hex(4)}" if name is None else as_text("name", name)
+        title = f"table-{secrets.token_hex(4)}" if name is None else as_text("name", name)
         sections = as_list("height_sections", height_sections, whole_number)
         whole_number("the sum of height_sections", sum(sections or ()))
         epmap = as_list("epmap", epmap, as_text)
@@ -104,9 +104,9 @@ class ShardedTable(Handle):
             raise ValueError(f"table_names must all differ, got {reprlib.repr(table_names)}")
         plan = Plan(
             id=secrets.token_hex(8),
-            name=name,
+            name=title,
             namespace=as_text("namespace", namespace),
-            table_names=table_names or [f"{name}/{shard}" for shard in range(shards)],
+            table_names=table_names or [f"{title}/{shard}" for shard in range(shards)],
             epmap=epmap,
             height_sections=sections,
             trainers=as_trainers(trainers),
@@ -127,6 +127,8 @@ class ShardedTable(Handle):
             if capacity:
                 self.reserve(capacity)
             self._session.actors.publish()  # last, so that nobody connects to half a table
+            if name is not None:
+                self._session.actors.keep()
         except BaseException:
             self.close(destroy=True)
             raise
@@ -198,6 +200,7 @@ class ShardedTable(Handle):
     @property
     def name(self) -> str:
         """What other processes `connect` to."""
+        self._session.actors.keep()
         return self._plan.name
 
     @property
@@ -241,7 +244,7 @@ class ShardedTable(Handle):
         return self._session.timeout
 
     def _details(self) -> dict[str, Any]:
-        place = {"name": repr(self.name), "shards": self.shards}
+        place = {"name": repr(self._plan.name), "shards": self.shards}
         try:
             return {**place, **super()._details()}
         except RuntimeError as error:

@@ -1,5 +1,6 @@
 """Tables on actors of their own, which these tests end."""
 
+import gc
 import os
 import signal
 import time
@@ -142,6 +143,19 @@ def test_a_handle_of_an_ended_table_cannot_harm_the_one_that_has_its_names(clust
             old.restore(tmp_path)
         old.close()
         assert (names(), ShardedTable.connect("items")[5]) == (["items/0"], 7)
+
+
+def test_a_dropped_table_ends_unless_others_can_know_its_name(cluster):
+    tables = [ShardedTable(1, shards=1, name=name) for name in ("named", None, None)]
+    known = [tables[1].name, "named"]
+    del tables
+    gc.collect()
+    while len(names()) > 2:
+        time.sleep(0.05)
+    for name in known:
+        table = ShardedTable.connect(name)
+        assert len(table) == 0
+        table.close(destroy=True)
 
 
 def test_only_a_detached_table_outlives_its_process(cluster):
