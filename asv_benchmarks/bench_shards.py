@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import sparsetable as st
 
-from .workload import BATCH, DRAWS, ROWS, filled, key_batches, random_keys, random_rows
+from .workload import BAG, BATCH, DRAWS, ROWS, filled, key_batches, random_keys, random_rows
 
 WIDTH = 64
 COMPUTE_SECONDS = 0.03
@@ -34,6 +34,16 @@ class Shards:
         keys = next(self.batches)
         self.table.lookup(keys)
         self.table.update(keys, self.grad)
+
+    def time_small_step(self, draw):
+        keys = next(self.batches)[:64]
+        self.table.lookup(keys)
+        self.table.update(keys, self.grad[:64])
+
+    def time_pooled_step(self, draw):
+        keys = next(self.batches).reshape(-1, BAG)
+        self.table.pool(keys)
+        self.table.update_pooled(keys, self.grad[: len(keys)])
 
     def track_share_of_a_lookup_that_prefetch_hides(self, draw):
         """Behind a computation that leaves the CPUs free, as one on an accelerator does."""

@@ -1,14 +1,15 @@
 """Dividing a batch among shards, and putting their rows back in its order.
 
-Each is one pass on one thread. They wait for memory, and OpenMP's idle threads would then spin on
-the cores that Ray and nearby shards need next.
+A batch is grouped once, for its lookup and its update, and sums land in the order that they are
+sent in. `distinct` and `reduce_by_key` would group it twice and then sort, and their idle OpenMP
+threads would spin on the cores that Ray and nearby shards need next.
 """
 
 from cpython.pystate cimport PyThreadState
 from cython cimport floating
 from libc.math cimport fabs, fabsf
-from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint64_t, uintptr_t
-from libc.string cimport memcpy
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t, uintptr_t
+from libc.string cimport memcpy, memset
 
 from sparsetable._store.cpu.intrinsics cimport (
     FloatMode, multiply_high, prefetch, restore_mode, use_ieee_mode,
@@ -38,48 +39,68 @@ def hashed_owners(const int64_t[::1] keys, uint64_t shards):
     return result
 
 
-def first_positions(const int64_t[::1] keys, int32_t[::1] buckets, int32_t[::1] firsts):
-    """firsts[i] = list(keys).index(keys[i]). `buckets` is scratch: 2**k of them, over n."""
+def first_positions(const int64_t[::1] keys):
+    """[list(keys).index(key) for key in keys]"""
     cdef Py_ssize_t i, n = keys.shape[0]
-    cdef uint64_t at, mask = buckets.shape[0] - 1
-    buckets[:] = -1
+    scratch, result = empty((2 << len(keys).bit_length(),), np.uint32), empty((n,), np.uint32)
+    cdef uint32_t[::1] buckets = scratch, firsts = result
+    cdef uint32_t first, at, mask = min(len(scratch), 2**32) - 1
     cdef PyThreadState* state = release_gil(64 * n)
+    memset(&buckets[0], 0xFF, buckets.shape[0] * sizeof(uint32_t))
     for i in range(n):
-        prefetch(&buckets[mix(keys[min(i + AHEAD, n - 1)] + SEED) & mask])
-        at = mix(keys[i] + SEED) & mask
-        while buckets[at] >= 0 and keys[buckets[at]] != keys[i]:
+        firsts[i] = mix(keys[i] + SEED) & mask
+    # An empty bucket reads as this position. So new and repeated keys take one path.
+    for i in range(n):
+        if i + 2 * AHEAD < n:
+            prefetch(&buckets[firsts[i + 2 * AHEAD]])
+            prefetch(&keys[min(buckets[firsts[i + AHEAD]], <uint32_t>i)])
+        at = firsts[i]
+        first = min(buckets[at], <uint32_t>i)
+        while keys[first] != keys[i]:
             at = (at + 1) & mask
-        firsts[i] = buckets[at] = i if buckets[at] < 0 else buckets[at]
+            first = min(buckets[at], <uint32_t>i)
+        firsts[i] = buckets[at] = first
     restore_gil(state)
+    return result
 
 
-def group(const int32_t[::1] firsts, const uint16_t[::1] owners, Py_ssize_t shards):
+def group(const uint32_t[::1] firsts, const uint16_t[::1] owners, Py_ssize_t shards):
     """Number the distinct keys by shard, then in order of appearance.
 
-    Returns each position's number; each number's first position; and where each shard's start.
+    Returns each position's number; each number's first position and its count; and where each
+    shard's numbers start.
     """
-    cdef Py_ssize_t i, n = firsts.shape[0]
+    cdef Py_ssize_t i, found = 0, n = firsts.shape[0]
+    cdef uint32_t[::1] distinct = empty((n + 1,), np.uint32)
+    for i in range(n):
+        distinct[found] = i
+        found += firsts[i] == i
     starts = np.zeros(shards + 1, np.int64)
     cdef int64_t[::1] following = starts
-    for i in range(n):
-        following[owners[i] + 1] += firsts[i] == i
+    for i in range(found):
+        following[owners[distinct[i]] + 1] += 1
     following = np.cumsum(starts, out=starts).copy()
-    places, positions = np.empty(n, np.int64), np.empty(starts[shards], np.int64)
-    cdef int64_t[::1] place = places, position = positions
+    places, positions = empty((n,), np.uint32), empty((found,), np.int64)
+    counts = np.zeros(found, np.int64)
+    cdef uint32_t[::1] place = places
+    cdef int64_t[::1] position = positions, count = counts
     cdef int64_t number
+    for i in range(found):
+        number = following[owners[distinct[i]]]
+        following[owners[distinct[i]]] = number + 1
+        place[distinct[i]], position[number] = number, distinct[i]
     for i in range(n):
-        place[i] = following[owners[i]]
-        following[owners[i]] += firsts[i] == i
-        number = place[i] = place[firsts[i]]
-        position[number] = firsts[i]
-    return places, positions, starts
+        place[i] = place[firsts[i]]
+    for i in range(n):
+        count[place[i]] += 1
+    return places, positions, counts, starts
 
 
 def spread(
     list parts,
     const int64_t[::1] starts,
     const uint16_t[::1] owners,
-    const int64_t[::1] places,
+    const uint32_t[::1] places,
     uint8_t[:, ::1] out,
 ):
     """out[:] = np.concatenate(parts)[places], where position i's row is in parts[owners[i]]."""
@@ -98,50 +119,59 @@ def spread(
     restore_gil(state)
 
 
+cdef inline void fetch(const char* row, Py_ssize_t nbytes) noexcept nogil:
+    """The start of a row. The processor sees the rest coming."""
+    cdef Py_ssize_t line
+    for line in range(min(pieces(nbytes, LINE), 4)):
+        prefetch(row + line * LINE)
+
+
 def sum_rows(
-    const floating[:, ::1] rows,
-    const int64_t[::1] sources,
-    const floating[::1] weights,
-    const int32_t[::1] firsts,
-    const int64_t[::1] places,
     floating[:, ::1] sums,
     floating[::1] largest,
+    cnp.ndarray rows not None,
+    const int64_t[::1] sources,
+    const floating[::1] weights,
+    const uint32_t[::1] firsts,
+    const uint32_t[::1] places,
+    const int64_t[::1] counts,
 ):
     """sums[:] = 0, then np.add.at(sums, places, weights[:, None] * rows[sources]).
 
-    `largest` is raised to each column's greatest magnitude on the way, or to NaN if not finite.
+    `largest` is raised to a bound on each column's magnitudes, or to NaN if one is not finite.
     """
-    cdef Py_ssize_t i, n = places.shape[0], width = rows.shape[1]
+    rows = as_matrix(rows)
+    cdef Matrix terms = matrix_of(rows)
+    cdef Py_ssize_t i, j, n = places.shape[0], width = sums.shape[1]
     cdef bint has_sources = sources is not None, has_weights = weights is not None
+    cdef floating* total
+    cdef const floating* row
+    cdef floating weight
     cdef PyThreadState* state = release_gil(n * width * sizeof(floating))
     cdef FloatMode mode = use_ieee_mode()
     for i in range(n):
-        add_term(
-            &sums[places[i], 0],
-            &rows[sources[i] if has_sources else i, 0],
-            weights[i] if has_weights else 1,
-            firsts[i] == i,
-            &largest[0],
-            width,
-        )
+        fetch(<char*>&sums[places[min(i + AHEAD, n - 1)], 0], width * sizeof(floating))
+        total, row = &sums[places[i], 0], <floating*>row_at(terms, sources[i] if has_sources else i)
+        weight = weights[i] if has_weights else 1
+        if firsts[i] == i:
+            for j in range(width):
+                total[j] = weight * row[j]
+            measure(total, &largest[0], width)
+        else:
+            for j in range(width):
+                total[j] += weight * row[j]
+    for i in range(counts.shape[0]):
+        if counts[i] > 1:
+            measure(&sums[i, 0], &largest[0], width)
     restore_mode(mode)
     restore_gil(state)
 
 
-cdef inline void add_term(
-    floating* total, const floating* row, floating weight, bint is_first, floating* largest,
-    Py_ssize_t width,
-) noexcept nogil:
+cdef inline void measure(const floating* row, floating* largest, Py_ssize_t width) noexcept nogil:
     cdef Py_ssize_t j
     cdef floating size, zero = 0
-    if is_first:
-        for j in range(width):
-            total[j] = weight * row[j]
-    else:
-        for j in range(width):
-            total[j] += weight * row[j]
     for j in range(width):
-        size = fabsf(total[j]) if floating is float else fabs(total[j])
+        size = fabsf(row[j]) if floating is float else fabs(row[j])
         largest[j] = (size if size > largest[j] else largest[j]) + size * zero
 
 

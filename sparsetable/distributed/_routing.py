@@ -44,19 +44,20 @@ class Routing:
 
 
 class Batch:
-    """A batch's distinct keys, shard by shard, and in each in order of first appearance."""
+    """A batch's distinct keys, shard by shard, and in each in order of first appearance.
+
+    `places` has each position's place among them, and `first` the position where each first is.
+    """
 
     def __init__(self, keys: Array, routing: Routing) -> None:
         if len(keys) > MAX_BATCH:
             raise ValueError(f"one call takes at most {MAX_BATCH:,} keys, got {len(keys):,}")
         self.keys = keys = keys.flatten()  # a copy, which the caller cannot change
-        self._owners, self._firsts = routing.owners(keys), np.empty(len(keys), np.int32)
-        buckets = _kernels.empty((2 << len(keys).bit_length(),), np.int32)
-        _kernels.first_positions(keys, buckets, self._firsts)
-        self._places, self.first, self._starts = _kernels.group(
+        self._owners, self._firsts = routing.owners(keys), _kernels.first_positions(keys)
+        self.places, self.first, self._counts, self._starts = _kernels.group(
             self._firsts, self._owners, routing.shards
         )
-        self.distinct = keys[self.first]
+        self.distinct = keys.take(self.first)
 
     def split(self, *columns: Array | None) -> list[tuple[Array, ...]]:
         """For each shard, its distinct keys and its entries of columns that go with them."""
@@ -69,22 +70,26 @@ class Batch:
     def last(self) -> Array:
         """Where each distinct key last occurs."""
         last = self.first.copy()
-        np.maximum.at(last, self._places, np.arange(len(self.keys)))
+        np.maximum.at(last, self.places, np.arange(len(self.keys)))
         return last
 
     def counts(self, given: Array | None) -> Array:
         """How often each distinct key occurs, if each position stands for `given` occurrences."""
-        return np.bincount(self._places, given, len(self.distinct)).astype(np.int64, copy=False)
+        if given is None:
+            return self._counts
+        return np.bincount(self.places, given, len(self.distinct)).astype(np.int64)
 
     def sums(self, terms: Gradient) -> tuple[Array, float]:
         """Each distinct key's sum in batch order, and a bound on them: NaN if one is not finite."""
-        rows, sources, weights = (
+        sources, weights = (
             None if a is None else np.require(a, requirements=["C", "A"])
-            for a in (terms.rows, terms.sources, terms.weights)
+            for a in (terms.sources, terms.weights)
         )
         width, dtype = terms.rows.shape[1], terms.rows.dtype
         sums, largest = _kernels.empty((len(self.distinct), width), dtype), np.zeros(width, dtype)
-        _kernels.sum_rows(rows, sources, weights, self._firsts, self._places, sums, largest)
+        _kernels.sum_rows(
+            sums, largest, terms.rows, sources, weights, self._firsts, self.places, self._counts
+        )
         return sums, float(largest.max())
 
     def spread(self, parts: Sequence[Array | None], out: Array) -> Array:
@@ -92,5 +97,5 @@ class Batch:
         rows = [
             None if p is None else np.ascontiguousarray(matrix(p)).view(np.uint8) for p in parts
         ]
-        _kernels.spread(rows, self._starts, self._owners, self._places, matrix(out).view(np.uint8))
+        _kernels.spread(rows, self._starts, self._owners, self.places, matrix(out).view(np.uint8))
         return out

@@ -25,6 +25,7 @@ from sparsetable._store.base import (
 )
 from sparsetable._store.cpu.device import CPU
 from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.local import LocalStore
 from sparsetable._store.lock import Lock
 from sparsetable._store.overflow import overflow_error
 from sparsetable.distributed import _kernels
@@ -35,6 +36,8 @@ from sparsetable.distributed._session import Session, checked
 
 _EXPORT_BYTES = 32 << 20  # of values, in one reply
 _RECENT_KEYS = 1 << 20
+_SPARE_BYTES = 64 << 20
+_PADDING = -1  # among the numbers of a batch's rows
 
 
 class SharedLock:
@@ -60,6 +63,7 @@ class RoutedStore(Store):
     def __init__(self, session: Session, routing: Routing, lock: SharedLock, part: str) -> None:
         self.session, self.routing, self.part = session, routing, part
         self._recent: deque[Batch] = deque(maxlen=2)  # with prefetch, the next lookup comes first
+        self._spare: deque[LocalStore] = deque(maxlen=1)
         self.lock = lock
 
     @property
@@ -101,10 +105,17 @@ class RoutedStore(Store):
             self._recent.append(batch)
         return batch
 
+    def _checked_batch(self, keys: Array) -> Batch:
+        self.routing.check(keys, self.layout.padding_key)
+        return self._batch(keys)
+
     def _ask(self, batch: Batch, method: str, *arguments: object) -> Round:
         """Start a read on the shards that have any of the keys."""
         parts = enumerate(batch.split())
         return self.session.read(method, {i: (k, *arguments) for i, (k,) in parts if len(k)})
+
+    def _ask_for_rows(self, batch: Batch, missing: str, tell_found: bool) -> Round:
+        return self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
 
     def _assemble(self, batch: Batch, calls: Round, out: Chunk) -> Chunk:
         """Fill columns, which have an entry for each key, from the shards' answers."""
@@ -144,7 +155,7 @@ class RoutedStore(Store):
     def _read(self, keys: Array, missing: str, out: Array | None, found: Array | None) -> Array:
         layout, batch = self.layout, self._batch(keys)
         tell_found = missing in ("keep", "error") or found is not None
-        calls = self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
+        calls = self._ask_for_rows(batch, missing, tell_found)
         rows = out
         if rows is None or missing == "keep":
             rows = _kernels.empty(keys.shape + layout.shape, layout.read_dtype)
@@ -173,12 +184,33 @@ class RoutedStore(Store):
         winners: Array | None = None,
     ) -> Array:
         # Sums by shard would round differently, so the batch's rows are pooled here, in its order.
-        layout, distinct = self.layout, self._batch(keys).distinct
-        if layout.padding_key is not None:
-            distinct = distinct[distinct != layout.padding_key]
-        batch = CPU.new_store(replace(layout, dtype=layout.read_dtype, counted=False))
-        batch.write(distinct, self.read(distinct, missing).reshape(len(distinct), layout.width))
-        return batch.pool(keys, offsets, mode, weights, "zeros", winners)
+        batch, padding_key = self._checked_batch(keys), self.layout.padding_key
+        with self.lock.reading:
+            answers = checked(self._ask_for_rows(batch, missing, missing == "error"))
+        places = batch.places.astype(np.int64)
+        if padding_key is not None:
+            places[batch.keys == padding_key] = _PADDING
+        if missing == "error" and answers:
+            found = np.concatenate([answer["found"] for answer in answers])
+            if (absent := ~found[places] & (places != _PADDING)).any():
+                raise absent_error(batch.keys[absent].tolist())
+        with self._numbered([answer["rows"] for answer in answers]) as rows:
+            return rows.pool(places, offsets, mode, weights, "zeros", winners)
+
+    @contextmanager
+    def _numbered(self, parts: Sequence[Array]) -> Iterator[Store]:
+        """A local store in which key i has row i of `parts`. A new one costs more than pooling."""
+        try:
+            store = self._spare.pop()
+        except IndexError:
+            layout = replace(self.layout, dtype=self.layout.read_dtype, counted=False)
+            store = CPU.new_store(replace(layout, padding_key=_PADDING))
+        if count := sum(map(len, parts)):
+            store.write(np.arange(len(store), count), None)
+            np.concatenate(parts, out=store.column("values")[:count])
+        yield store
+        if store.nbytes <= _SPARE_BYTES:
+            self._spare.append(store)
 
     def export(self, names: Sequence[str], size: int, start: int = 0) -> Iterator[Chunk]:
         """Shard by shard, the rows that there are at first. This needs no lock."""
@@ -197,10 +229,6 @@ class RoutedStore(Store):
 
     # ---- Writing
 
-    def _batch_to_write(self, keys: Array) -> Batch:
-        self.routing.check(keys, self.layout.padding_key)
-        return self._batch(keys)
-
     def _write_rows(
         self, method: str, batch: Batch, rows: Array | None, counts: Array | None
     ) -> list[Array]:
@@ -210,13 +238,13 @@ class RoutedStore(Store):
         return self.session.write(method, batch.split(rows, batch.counts(counts)), not is_harmless)
 
     def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
-        batch, is_new = self._batch_to_write(keys), np.zeros(len(keys), bool)
+        batch, is_new = self._checked_batch(keys), np.zeros(len(keys), bool)
         rows = None if rows is None else CPU.copy_rows(rows, batch.last, None, gather=True)
         is_new[batch.first] = np.concatenate(self._write_rows("write", batch, rows, counts))
         return is_new
 
     def add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
-        batch = self._batch_to_write(keys)
+        batch = self._checked_batch(keys)
         self._write_rows("add", batch, batch.sums(Gradient(keys, rows))[0], counts)
 
     def touch(self, keys: Array, counts: Array | None) -> None:
@@ -231,7 +259,7 @@ class RoutedStore(Store):
 
     def _divided(self, gradient: Gradient) -> tuple[list[Gradient], float]:
         """Each shard's distinct keys with their sums and counts, and a bound on all the sums."""
-        batch = self._batch_to_write(gradient.keys)
+        batch = self._checked_batch(gradient.keys)
         sums, largest = batch.sums(gradient)
         if not math.isfinite(largest):
             raise overflow_error(batch.keys[batch.first[~np.isfinite(sums).all(axis=1)].min()])

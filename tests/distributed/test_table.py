@@ -6,8 +6,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sparsetable as st
+from sparsetable._store.base import Gradient
 from sparsetable.distributed import _parcel
-from sparsetable.distributed._routing import Routing
+from sparsetable.distributed._routing import Batch, Routing
 from tests.distributed.common import ADAM, COUNTING, KEYS, count, keys_of, on_shard, record_calls
 from tests.helpers import EDGE_KEYS, contents, each_optimizer, train
 
@@ -50,6 +51,15 @@ def test_pooling_has_the_bits_of_a_local_table(new_sharded, optimizer, mode):
     assert contents(table) == contents(local)
 
 
+def test_pooling_names_absent_keys_and_sees_no_rows_of_an_earlier_batch(new_sharded):
+    table = new_sharded(1, padding_key=0, missing="error")
+    table.set([-1, 1, 2], [[1], [2], [4]])
+    for keys, total in ([-1, 1, 2, 0], 7), ([0], 0), ([], 0), ([2, 2], 8):
+        assert table.pool(keys, [0, len(keys)]) == total
+    with pytest.raises(KeyError, match=r"table: 9, 8\."):
+        table.pool([[0, 9, 1, 8]])
+
+
 def test_large_batches_have_the_same_bits_too(new_sharded):
     local, table = st.EmbeddingTable(33, **ADAM), new_sharded(33, **ADAM)
     for each in local, table:
@@ -66,6 +76,27 @@ def test_a_message_arrives_equal_even_if_its_pieces_lie_apart(rows, most):
     assert len(parcels) <= most
     for got, sent in zip(_parcel.unpack(pickle.loads(pickle.dumps(parcels))), message, strict=True):
         assert_array_equal(got, sent, strict=True)
+
+
+@pytest.mark.parametrize("size", [0, 1, 33, 5000])
+@pytest.mark.parametrize("form", ["plain", "strided", "broadcast", "transposed"])
+def test_a_batch_is_divided_and_summed_as_numpy_would(size, form):
+    rng, routing = np.random.default_rng(size), Routing(5)
+    keys, wide = rng.integers(-size, size + 1, size) << 40, rng.standard_normal((size, 6))
+    rows = {
+        "plain": wide[:, :3].copy(),
+        "strided": wide[:, :3],
+        "broadcast": np.broadcast_to([1.0, -2, 3], (size, 3)),
+        "transposed": np.asfortranarray(wide[:, :3]),
+    }[form]
+    batch = Batch(keys, routing)
+    sums, largest = batch.sums(Gradient(keys, rows))
+    expected = sorted(dict.fromkeys(keys.tolist()), key=lambda k: routing.owners(np.array([k]))[0])
+    assert batch.distinct.tolist() == expected
+    assert batch.counts(None).tolist() == [(keys == key).sum() for key in expected]
+    assert sums.tolist() == [sum(rows[keys == key]).tolist() for key in expected]
+    assert np.abs(sums).max(initial=0) <= largest < 100
+    assert_array_equal(batch.spread([k for (k,) in batch.split()], np.empty_like(keys)), keys)
 
 
 def test_keys_that_change_between_calls_are_divided_anew(new_sharded):
@@ -94,6 +125,7 @@ def test_bad_input_is_refused_before_anything_is_sent(new_sharded, monkeypatch):
         (TypeError, lambda: table.lookup([1.5])),
         (ValueError, lambda: table.update([1, 7], np.ones((2, 3)))),
         (FloatingPointError, lambda: table.update([1, 7], [[1, 1], [1, np.nan]])),
+        (FloatingPointError, lambda: table.update([1, 1], [[1, 3e38], [1, 3e38]])),
         (ValueError, lambda: table.pool([1, 7], [0, 3])),
         (IndexError, lambda: table.set([1, 10], 1)),
         (IndexError, lambda: table.lookup([-1])),
