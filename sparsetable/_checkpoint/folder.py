@@ -113,11 +113,14 @@ class Saving:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         try:
-            with suppress(OSError):  # whatever stays, the next save removes
-                if not self.is_committed:
-                    _remove(self._folder, lambda name: name.startswith(self.order.prefix))
+            self._tidy()  # not in line: its closure would be allocated before the `try`
         finally:
             self._lock.release()
+
+    def _tidy(self) -> None:
+        with suppress(OSError):  # whatever stays, the next save removes
+            if not self.is_committed:
+                _remove(self._folder, lambda name: name.startswith(self.order.prefix))
 
     @property
     def is_committed(self) -> bool:
@@ -227,10 +230,8 @@ class _FolderLock:
     """Makes savers take turns. The lock is on a file, as network file systems need."""
 
     def __init__(self, folder: Path) -> None:
-        self._path, self._holder = (
-            folder / LOCK,
-            (os.getpid(), threading.get_ident(), folder.resolve()),
-        )
+        self._path = folder / LOCK
+        self._holder = os.getpid(), threading.get_ident(), folder.resolve()
         self._file: FileIO | None = None
         self._is_ours = False
         if self._holder in _held:  # in a signal handler, which would wait for ever
