@@ -32,7 +32,8 @@ def open_gpu(kind):
 @cache
 def _emulate():
     fake, real = import_module("tests.gpu.fake_cupy"), sys.modules["cupy"]
-    assert "sparsetable._store.cuda.kernels" not in sys.modules, "it has the real CuPy already"
+    for name in [name for name in sys.modules if name.startswith("sparsetable._store.cuda")]:
+        del sys.modules[name]  # show_config imports them, with the real CuPy
     sys.modules["cupy"] = fake
     try:
         import_module("sparsetable._store.cuda.device")
