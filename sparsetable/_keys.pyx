@@ -100,11 +100,14 @@ cdef class Hasher:
         PyBuffer_FillInfo(view, self, <void*>self.text, self.length, True, flags)
 
     cdef inline uint64_t hash(self, value) except? 0:
-        cdef uint64_t bits
         if isinstance(value, str):
             self.text = PyUnicode_AsUTF8AndSize(value, &self.length)
         else:
             self.text, self.length = PyBytes_AS_STRING(value), PyBytes_GET_SIZE(value)
+        return self.hash_text()
+
+    cdef inline uint64_t hash_text(self) except? 0:
+        cdef uint64_t bits
         if is_decimal(self.text, self.length, &bits):
             return hash_integer(bits, self.salt)
         if self.length <= LONGEST_SHORT:
@@ -117,6 +120,21 @@ def hash_integers(const int64_t[::1] values, uint64_t salt, int64_t[::1] keys):
     with nogil:
         for i in range(keys.shape[0]):
             keys[i] = hash_integer(values[i], salt)
+
+
+def hash_slices(
+    const uint8_t[::1] data, const int64_t[::1] offsets, uint64_t salt, int64_t[::1] keys
+):
+    """keys[i] = the key of data[offsets[i]:offsets[i + 1]]"""
+    cdef Py_ssize_t i, start, stop
+    cdef Hasher hasher = Hasher(salt)
+    cdef const char* base = <const char*>&data[0] if data.shape[0] else <const char*>NULL
+    for i in range(min(len(keys), len(offsets) - 1)):
+        start, stop = offsets[i], offsets[i + 1]
+        if not 0 <= start <= stop <= len(data):
+            raise ValueError(f"the column is damaged: text {i} lies outside its buffer")
+        hasher.text, hasher.length = base + start, stop - start
+        keys[i] = hasher.hash_text()
 
 
 def hash_objects(cnp.ndarray values, uint64_t salt, int64_t[::1] keys):

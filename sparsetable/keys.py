@@ -2,6 +2,7 @@
 
 import numbers
 import reprlib
+import sys
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NoReturn
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from sparsetable._checks import LISTS, extent, shape_of
-from sparsetable._keys import are_keys, from_objects, hash_integers, hash_objects
+from sparsetable._keys import are_keys, from_objects, hash_integers, hash_objects, hash_slices
 from sparsetable._store import CPU, place_of
 from sparsetable._store.base import MAX_BATCH, Array, Device
 
@@ -121,7 +122,36 @@ def _seed(salt: Any) -> int:
     return xxh3_64_intdigest(salt.encode() if isinstance(salt, str) else salt) if salt else 0
 
 
+def _hash_arrow(values: Any, seed: int) -> NDArray[np.int64] | None:
+    """The keys of text that is held in Arrow's form and has no null, without an object for each."""
+    if (pa := sys.modules.get("pyarrow")) is None:
+        return None
+    dtype = getattr(values, "dtype", None)
+    if getattr(dtype, "storage", None) == "pyarrow":  # pandas
+        column = getattr(values, "array", values).__arrow_array__()
+    elif isinstance(values, pa.Array):
+        column = pa.chunked_array([values])
+    elif isinstance(values, pa.ChunkedArray) or type(dtype).__name__ == "String":  # or Polars
+        column = pa.chunked_array(values)
+    else:
+        return None
+    if column.null_count or column.type not in (pa.string(), pa.large_string(), pa.string_view()):
+        return None
+    keys, at = np.empty(len(column), np.int64), 0
+    for chunk in filter(len, column.cast(pa.large_string()).chunks):
+        _, offsets, data = chunk.buffers()
+        offsets = np.frombuffer(offsets, np.int64, len(chunk) + 1, 8 * chunk.offset)
+        hash_slices(np.frombuffer(data or b"", np.uint8), offsets, seed, keys[at:])
+        at += len(chunk)
+    return keys
+
+
 def _hash_column(values: Any, seed: int, null: str | None) -> NDArray[np.int64]:
+    if (quick := _hash_arrow(values, seed)) is not None:
+        return quick
+    coded = getattr(values, "array", values)  # a pandas Categorical
+    if hasattr(coded, "categories") and len(coded.categories) < len(coded) and coded.notna().all():
+        return _hash_column(coded.categories, seed, null)[np.asarray(coded.codes, np.intp)]
     array = _exact_array(values)
     keys = np.empty(array.size, np.int64)
     if array.dtype.kind in "iu":

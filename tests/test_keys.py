@@ -145,6 +145,24 @@ def test_a_null_in_any_column_gets_the_stand_in(column):
     assert st.hash_keys(column, null="?").tolist() == st.hash_keys([5, "?", 7]).tolist()
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda texts: pa.array(["skipped", *texts])[1:],
+        lambda texts: pa.chunked_array([texts[:2], [], texts[2:]], pa.large_string()),
+        lambda texts: pa.array(texts, pa.string_view()),
+        lambda texts: pd.Series(texts, dtype="string[pyarrow]"),
+        lambda texts: pd.Series(texts, dtype=object),
+        lambda texts: pd.Series(texts, dtype="category"),
+        lambda texts: pl.Series(texts, dtype=pl.String),
+        lambda texts: pl.Series(texts, dtype=pl.Object),
+    ],
+)
+@pytest.mark.parametrize("texts", [[], ["", ""], ["a", "", "-7", "Łódź", "a", "long" * 99]])
+def test_a_column_of_text_hashes_as_a_list_does(column, texts):
+    assert st.hash_keys(column(texts), salt="s").tolist() == st.hash_keys(texts, salt="s").tolist()
+
+
 def test_each_column_has_its_own_salt_and_dtype():
     columns = {"id": [2**62 + 1, None], "city": ["Łódź", None], "n": [1, 2]}
     expected = [
