@@ -84,6 +84,34 @@ cdef class interruptible:
             defer()
 
 
+@cython.final
+cdef class nested:
+    """`with outer, inner`, but no handler runs while `inner`, which is Python, starts or ends."""
+
+    cdef object outer, inner
+
+    def __init__(self, outer, inner):
+        self.outer, self.inner = outer, inner
+
+    def __enter__(self):
+        entered = self.outer
+        self.outer.__enter__()
+        try:
+            with uninterrupted():
+                self.inner.__enter__()
+                entered = self
+        except BaseException:
+            entered.__exit__(None, None, None)
+            raise
+
+    def __exit__(self, kind, error, traceback):
+        with uninterrupted():
+            try:
+                self.inner.__exit__(kind, error, traceback)
+            finally:
+                self.outer.__exit__(kind, error, traceback)
+
+
 def after_fork_in_child():
     """Python has made the thread that forked the main one."""
     global deferrer, depth

@@ -9,6 +9,7 @@ import cupy
 
 from sparsetable._store.base import Device
 from sparsetable._store.lock import Lock
+from sparsetable._store.signals import nested
 
 _MANY_READS = 16
 
@@ -24,19 +25,19 @@ class StreamLock:
 
     @property
     def reading(self) -> AbstractContextManager[None, None]:
-        return self._ordered(self.host.reading, is_write=False)  # type: ignore[return-value]
+        return nested(self.host.reading, self._ordered(is_write=False))
 
     @property
     def frozen(self) -> AbstractContextManager[None, None]:
-        return self._ordered(self.host.frozen, is_write=False)  # type: ignore[return-value]
+        return nested(self.host.frozen, self._ordered(is_write=False))
 
     @property
     def writing(self) -> AbstractContextManager[None, None]:
-        return self._ordered(self.host.writing, is_write=True)  # type: ignore[return-value]
+        return nested(self.host.writing, self._ordered(is_write=True))
 
     @contextmanager
-    def _ordered(self, hold: AbstractContextManager[None], is_write: bool) -> Iterator[None]:
-        with hold, self._device.active():
+    def _ordered(self, is_write: bool) -> Iterator[None]:
+        with self._device.active():
             stream = cupy.cuda.get_current_stream()
             if stream.is_capturing():
                 raise RuntimeError(
