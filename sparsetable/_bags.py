@@ -75,7 +75,7 @@ def bag_gradient(store: Store, bags: Bags, rows: Array, winners: Array | None) -
         terms = xp.zeros((len(bags.keys) + 1, width), rows.dtype)  # -1 lands in the extra row
         terms[winners, xp.arange(width)] = rows
         return Gradient(bags.keys, terms[:-1])
-    numbers = store.device.bag_numbers(bags.offsets)
+    numbers = store.device.bag_numbers(bags.offsets, len(bags.keys))
     if bags.mode == "mean":
         totals = bag_totals(store, bags, numbers).astype(rows.dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # the step refuses what is not finite

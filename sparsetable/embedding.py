@@ -353,14 +353,13 @@ class EmbeddingTable(SparseTable):
         self, write: Callable[[Array, Array, Array], Array], keys: Array, rows: Array, counts: Array
     ) -> Array:
         """Write without going through admission."""
-        kept, size = self._unpadded(keys), len(keys)
-        if kept is not None:
+        if (kept := self._unpadded(keys)) is not None:
+            padded = self._store.device.xp.zeros(len(keys), bool)
             keys, rows, counts = (None if a is None else a[kept] for a in (keys, rows, counts))
         action = partial(write, keys, rows, counts)
         is_new = self._evicting(partial(self._bounds.write, action, keys, counts))
         if kept is None or is_new is None:
             return is_new
-        padded = self._store.device.xp.zeros(size, bool)
         padded[kept] = is_new
         return padded
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Sequence
+from operator import methodcaller
 from types import ModuleType
 from typing import Any
 
@@ -79,6 +80,7 @@ class SelectedRows:
 
     @value.setter
     def value(self, value: Any) -> None:
+        value = self._device.asarray(as_tensor(value, "value")[1])
         SelectedRows.__init__(self, self.rows, value, self.height)
 
     def _column(self, name: str) -> Array:
@@ -113,6 +115,8 @@ class SelectedRows:
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.device != "cpu":  # CuPy would put the arrays on whichever device is current
+            return methodcaller("to", self.device), (self.to("cpu"),)
         return type(self), (self.rows, self.value, self.height)
 
     def __copy__(self) -> SelectedRows:
@@ -120,6 +124,7 @@ class SelectedRows:
 
     # ---- As a matrix
 
+    @on_its_device
     def _sums(self, sort: bool = False, dtype: np.dtype[Any] | None = None) -> Gradient:
         """Each distinct row once, flat and widened. Integers are summed as `dtype`, if given."""
         rows = matrix(self.value)

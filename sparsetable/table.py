@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from sparsetable import _snapshot
 from sparsetable._arrays import as_dtype, as_out, as_row_shape, as_rows, is_plain
 from sparsetable._checkpoint import tables
 from sparsetable._checkpoint.folder import PathLike
@@ -20,7 +21,6 @@ from sparsetable._store.base import (
     MAX_ROWS,
     Array,
     Chunk,
-    Device,
     Layout,
     Store,
     absent_error,
@@ -32,30 +32,10 @@ from sparsetable.keys import as_key, as_keys
 if TYPE_CHECKING:
     from sparsetable.selected_rows import SelectedRows
 
-SNAPSHOT_VERSION = 1
-_COPY_BYTES, _WHOLE_BYTES = 8 << 20, 256 << 20  # at a time
-
 
 def _plain(result: Array) -> Any:
     """One key gives a Python scalar."""
     return result if result.ndim else result.item()
-
-
-def _rows_in(nbytes: int, store: Store) -> int:
-    return 1 + nbytes // (64 + store.layout.width * store.layout.dtype.itemsize)
-
-
-def _copies(store: Store, *names: str, device: Device | None = None) -> Chunk:
-    """Copies of whole columns, on the store's device or on `device`."""
-    device, at = device or store.device, 0
-    with store.lock.reading:
-        empty, columns = device.xp.empty, {name: store.columns[name] for name in names}
-        copies = {name: empty((len(store), *c.shape), c.dtype) for name, c in columns.items()}
-        for chunk in store.export(names, _rows_in(_WHOLE_BYTES, store)):
-            for name in names:
-                copies[name][at : at + len(chunk[name])] = device.asarray(chunk[name])
-            at += len(chunk[names[0]])
-    return copies
 
 
 class SparseTable:
@@ -190,11 +170,11 @@ class SparseTable:
 
     def keys(self) -> Array:
         """Every key: in order of insertion until something is erased, then in some fixed order."""
-        return _copies(self._store, "keys")["keys"]
+        return _snapshot.copies(self._store, "keys")["keys"]
 
     def values(self) -> Array:
         """Every row as it is stored, in the order of `keys()`."""
-        return _copies(self._store, "values")["values"]
+        return _snapshot.copies(self._store, "values")["values"]
 
     def iter_batches(self, size: int = 65_536) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) for up to `size` rows at a time, in the order of `keys()`."""
@@ -293,7 +273,7 @@ class SparseTable:
         """A copy of the keys and their rows."""
         from sparsetable.selected_rows import SelectedRows  # which is built on this class
 
-        copies = _copies(self._store, "keys", "values")
+        copies = _snapshot.copies(self._store, "keys", "values")
         return SelectedRows(copies["keys"], copies["values"], height)
 
     @classmethod
@@ -375,12 +355,8 @@ class SparseTable:
             vars(copy).update(vars(self))
             copy._configure(self._settings(), device)
             copy.metadata, copy._history = deepcopy(self.metadata), tables.inherited(self)
-            for source, target in zip(
-                self._stores().values(), copy._stores().values(), strict=True
-            ):
-                target.reserve(len(source))
-                for chunk in source.export(list(source.columns), _rows_in(_COPY_BYTES, source)):
-                    target.restore({name: target.device.asarray(a) for name, a in chunk.items()})
+            for name, target in copy._stores().items():
+                _snapshot.transfer(self._stores()[name], target)
         return copy
 
     def copy(self) -> Self:
@@ -395,11 +371,12 @@ class SparseTable:
     def __getstate__(self) -> dict[str, Any]:
         with self._store.lock.frozen:
             stores = {
-                part: _copies(s, *s.columns, device=CPU) for part, s in self._stores().items()
+                part: _snapshot.copies(s, *s.columns, device=CPU)
+                for part, s in self._stores().items()
             }
             settings = self._settings()
         return {
-            "version": SNAPSHOT_VERSION,
+            "version": _snapshot.VERSION,
             "device": self.device,
             "settings": settings,
             "stores": stores,
@@ -407,25 +384,9 @@ class SparseTable:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > SNAPSHOT_VERSION:
+        if state["version"] > _snapshot.VERSION:
             raise ValueError("this table was stored by a newer sparsetable; upgrade to open it")
         self._configure(state["settings"], state["device"])
         self.metadata = state.get("metadata")
         for part, store in self._stores().items():
-            columns = _checked_chunk(store, state["stores"][part])
-            rows, size = len(columns["keys"]), _rows_in(_WHOLE_BYTES, store)
-            store.reserve(rows)
-            for at in range(0, rows, size):
-                move = store.device.asarray
-                store.restore({name: move(a[at : at + size]) for name, a in columns.items()})
-
-
-def _checked_chunk(store: Store, chunk: Chunk) -> Chunk:
-    """Stored columns, refused unless they are the ones that the store keeps."""
-    chunk = {name: CPU.asarray(column) for name, column in chunk.items()}
-    rows = len(chunk.get("keys", ()))
-    expected = {name: ((rows, *c.shape), c.dtype.name) for name, c in store.columns.items()}
-    got = {name: (column.shape, str(column.dtype)) for name, column in chunk.items()}
-    if got != expected:
-        raise ValueError(f"the stored table is damaged: expected columns {expected}, got {got}")
-    return {**chunk, "keys": as_keys(chunk["keys"])}
+            _snapshot.restore(store, state["stores"][part])

@@ -101,9 +101,7 @@ def _on_the_host(store: LocalStore) -> CpuStore:
     if isinstance(store, CpuStore):
         return store
     twin = CPU.new_store(Layout((0,), np.dtype(np.uint8)))
-    twin.reserve(len(store))
-    for chunk in store.export(["keys"], chunk_rows({"keys": KEYS})):
-        twin.write(CPU.asarray(chunk["keys"]), None)
+    twin.load(len(store), store.export(["keys"], chunk_rows({"keys": KEYS})))
     return twin
 
 

@@ -144,11 +144,8 @@ class Files(ExitStack):
         if isinstance(store, CpuStore):
             are_distinct = store.fill(rows, self._columns[name], write)
         else:  # chunk by chunk, since the host may have less memory than the device
-            store.reserve(rows)
-            for piece in pieces:
-                for edit in self._edits(store, piece):
-                    edit.apply()
-            are_distinct = len(store) == rows
+            chunks = (chunk for p in pieces if p.rows for chunk in self._chunks(p.columns))
+            are_distinct = store.load(rows, chunks)
         if not are_distinct:
             keys = next(piece.columns["keys"] for piece in pieces if piece.rows)
             raise damaged(self._folder / keys.name, "its save holds a key twice")
@@ -156,14 +153,11 @@ class Files(ExitStack):
     def edits(self, saves: Sequence[Save]) -> Iterator[Edit]:
         """Chunk by chunk. A file's checksum is checked only with its last chunk."""
         for name, piece in (item for save in saves for item in save.pieces()):
-            yield from self._edits(self._stores[name], piece)
-
-    def _edits(self, store: LocalStore, piece: Piece) -> Iterator[Edit]:
-        erased = {"keys": piece.erased} if piece.erased else {}
-        for files in filter(None, (erased, piece.columns)):
-            for chunk in self._chunks(files):
-                chunk = {column: store.device.asarray(rows) for column, rows in chunk.items()}
-                yield Edit(store, chunk.pop("keys"), chunk or None)
+            store, erased = self._stores[name], {"keys": piece.erased} if piece.erased else {}
+            for files in filter(None, (erased, piece.columns)):
+                for chunk in self._chunks(files):
+                    chunk = {column: store.device.asarray(rows) for column, rows in chunk.items()}
+                    yield Edit(store, chunk.pop("keys"), chunk or None)
 
     def _chunks(self, files: dict[str, File]) -> Iterator[Chunk]:
         size = chunk_rows({name: self._kinds[file] for name, file in files.items()})

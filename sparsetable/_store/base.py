@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -186,8 +186,8 @@ class Device(ABC):
         """
 
     @abstractmethod
-    def bag_numbers(self, offsets: Array) -> Array:
-        """For each key, the bag that it is in."""
+    def bag_numbers(self, offsets: Array, size: int) -> Array:
+        """For each of the `size` keys, the bag that it is in."""
 
 
 class Store(ABC):
@@ -278,6 +278,16 @@ class Store(ABC):
     @abstractmethod
     def restore(self, chunk: Chunk) -> None:
         """Write what `export` gave, over any rows with those keys."""
+
+    def load(self, rows: int, chunks: Iterable[Chunk]) -> bool:
+        """`restore` so many rows, from any device, into a new store that no other thread has.
+
+        Returns False if a key repeats. Then, as after an error, the store is of no use.
+        """
+        self.reserve(rows)
+        for chunk in chunks:
+            self.restore({name: self.device.asarray(column) for name, column in chunk.items()})
+        return len(self) == rows
 
     @abstractmethod
     def set_states(self, states: dict[str, Column], keep: bool) -> None:

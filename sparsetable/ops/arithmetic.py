@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import as_out, cast, check_indices
+from sparsetable._arrays import as_out, cast, check_indices, is_plain
 from sparsetable._checks import instance_of, real_number, shape_of
 from sparsetable._store import on_its_device
-from sparsetable._store.base import Array, widened
+from sparsetable._store.base import Array, matrix, widened
 from sparsetable.ops.dense import take
 from sparsetable.selected_rows import SelectedRows, euclidean_norm, joined
 
@@ -39,7 +39,12 @@ def add_to_dense(x: SelectedRows, dense: Any) -> Array:
     check_indices(x.rows, len(target), "row", "dense")
     sums = x._sums(dtype=target.dtype)
     rows = cast(device, sums.rows, widened(target.dtype), "x").reshape(len(sums.keys), *shape[1:])
-    target[sums.keys] = rows + take(device, target, sums.keys)
+    rows += take(device, target, sums.keys)
+    if is_plain(target):
+        rows = matrix(rows).astype(target.dtype, copy=False)
+        device.copy_rows(rows, sums.keys, matrix(target), gather=False)
+    else:
+        target[sums.keys] = rows
     return dense
 
 

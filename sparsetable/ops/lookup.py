@@ -4,7 +4,7 @@ from typing import Any
 
 from sparsetable._arrays import as_factor, as_tensor, check_indices
 from sparsetable._store import on_its_device
-from sparsetable._store.base import Array, absent_error, matrix
+from sparsetable._store.base import Array, absent_error
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_key, as_keys
 from sparsetable.lod import LoDTensor
@@ -24,7 +24,7 @@ def extract_rows(x: SelectedRows | SparseTable) -> Array:
 
 
 class _Lookup:
-    """The checked arguments of a lookup: its ids, flat and without padding, and where they go."""
+    """The checked arguments of a lookup: its ids, flat, and the shape of its result."""
 
     def __init__(self, w: Any, ids: Any, padding_idx: int | None) -> None:
         self.height = w.height if isinstance(w, SelectedRows) else None
@@ -43,12 +43,18 @@ class _Lookup:
                 f"ids must end in an axis of 1, got shape {ids.shape}; pass ids[..., None]"
             )
         self.shape, self.count = ids.shape[:-1] + self.row_shape, ids.size
-        self.ids, self.kept = ids.reshape(-1), None
+        self.ids, self.is_padding = ids.reshape(-1), None
         if padding_idx is not None:
-            self.kept = self.device.xp.flatnonzero(self.ids != as_key(padding_idx, "padding_idx"))
-            self.ids = self.ids[self.kept]
+            self.is_padding = self.ids == as_key(padding_idx, "padding_idx")
+
+    def checked(self, ids: Array) -> Array:
         if not isinstance(self.w, SparseTable):
-            check_indices(self.ids, len(self.w), "id", "w")
+            check_indices(ids, len(self.w), "id", "w")
+        return ids
+
+    def rows(self, ids: Array) -> Array:
+        is_table = isinstance(self.w, SparseTable)
+        return self.w[ids] if is_table else take(self.device, self.w, self.checked(ids))
 
 
 @on_its_device
@@ -59,13 +65,14 @@ def lookup_table(w: Any, ids: Any, *, padding_idx: int | None = None) -> Any:
     EmbeddingTable. `padding_idx` is an id that reads as zeros. A LoDTensor keeps its `lod`.
     """
     lookup = _Lookup(w, ids, padding_idx)
-    if isinstance(lookup.w, SparseTable):
-        rows = lookup.w[lookup.ids]
-    else:
-        rows = take(lookup.device, lookup.w, lookup.ids)
-    if len(rows) < lookup.count:
-        padded = lookup.device.xp.zeros((lookup.count, *lookup.row_shape), lookup.dtype)
-        rows = lookup.device.copy_rows(matrix(rows), lookup.kept, matrix(padded), gather=False)
+    xp, is_padding = lookup.device.xp, lookup.is_padding
+    if is_padding is None:
+        rows = lookup.rows(lookup.ids)
+    elif is_padding.all():
+        rows = xp.zeros(lookup.shape, lookup.dtype)
+    else:  # `w` may lack the padding, so another id stands in for it
+        rows = lookup.rows(xp.where(is_padding, lookup.ids[is_padding.argmin()], lookup.ids))
+        rows[xp.flatnonzero(is_padding)] = 0
     rows = rows.reshape(lookup.shape)
     return LoDTensor(rows, ids._levels) if isinstance(ids, LoDTensor) else rows
 
@@ -80,19 +87,20 @@ def lookup_table_grad(
     dense for an array and sparse for the rest.
     """
     lookup = _Lookup(w, ids, padding_idx)
-    is_table = isinstance(lookup.w, SparseTable)
+    xp, is_table = lookup.device.xp, isinstance(lookup.w, SparseTable)
+    kept = None if lookup.is_padding is None else xp.flatnonzero(~lookup.is_padding)
+    ids = lookup.checked(lookup.ids if kept is None else lookup.ids[kept])
     if is_table and not isinstance(w, EmbeddingTable):
-        found = lookup.w.has_key(lookup.ids)
+        found = lookup.w.has_key(ids)
         if not found.all():
-            raise absent_error(lookup.ids[~found].tolist())
+            raise absent_error(ids[~found].tolist())
     grad = grad.data if isinstance(grad, LoDTensor) else grad
     rows = as_factor(lookup.device, grad, lookup.dtype, lookup.shape, "grad")
     rows = rows.reshape(lookup.count, *lookup.row_shape)
     is_sparse = is_table if is_sparse is None else is_sparse
-    if lookup.kept is not None or is_sparse:
-        kept = lookup.device.xp.arange(lookup.count) if lookup.kept is None else lookup.kept
-        rows = take(lookup.device, rows, kept)
+    if kept is not None or is_sparse:
+        rows = take(lookup.device, rows, xp.arange(lookup.count) if kept is None else kept)
     if not is_sparse and lookup.height is None:
         raise ValueError("w has no height, so its gradient cannot be dense; pass is_sparse=True")
-    sparse = SelectedRows(lookup.ids, rows, lookup.height)
+    sparse = SelectedRows(ids, rows, lookup.height)
     return sparse if is_sparse else sparse.to_dense()

@@ -33,7 +33,7 @@ def sequence_to_batch(x: LoDTensor, *, reverse: bool = False) -> SequenceBatch:
     order = xp.argsort(-lengths, kind="stable")
     running = len(lengths) - xp.cumsum(xp.bincount(lengths))[:-1]  # sequences at each time step
     starts = xp.concatenate([offsets[:1], xp.cumsum(running)])
-    time = device.bag_numbers(starts)
+    time = device.bag_numbers(starts, len(x.data))
     place = xp.arange(len(time)) - starts[time]
     rows = (offsets[order + 1] - 1)[place] - time if reverse else offsets[order][place] + time
     return SequenceBatch(take(device, x.data, rows), starts, rows, order, offsets)

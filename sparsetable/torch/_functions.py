@@ -85,7 +85,7 @@ def _slopes(table: EmbeddingTable, bags: Bags, pooled: Tensor) -> tuple[Tensor, 
     """For each key: how its bag's result changes with its weight, and which bag that is."""
     store, width = table._store, table._store.layout.width
     slopes = to_tensor(table.lookup(bags.keys).reshape(len(bags.keys), width))
-    numbers = store.device.bag_numbers(bags.offsets)
+    numbers = store.device.bag_numbers(bags.offsets, len(bags.keys))
     if bags.mode == "mean":
         totals = bag_totals(store, bags, numbers)[numbers]
         idle = totals == 0

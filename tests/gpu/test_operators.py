@@ -52,7 +52,7 @@ CALLS = {
     "to_dense": lambda *a: repeated(*a).to_dense(),
     "to_scipy": lambda *a: repeated(*a).to_scipy().toarray().tolist(),
     "arithmetic": lambda *a: 2 * repeated(*a) + distinct(*a),
-    "copies": lambda *a: (copy.copy(repeated(*a)), pickle.loads(pickle.dumps(distinct(*a))).rows),
+    "copies": lambda *a: (copy.copy(repeated(*a)), pickle.loads(pickle.dumps(distinct(*a))) * 2),
     "repeated as a table": lambda *a: as_table(repeated(*a), *a),
     "distinct as a table": lambda *a: as_table(distinct(*a), *a),
     "tables": lambda *a: st.SparseTable.from_selected_rows(repeated(*a)).to_selected_rows(),
@@ -112,6 +112,9 @@ def test_moving_filling_and_paddles_file(gpu, tmp_path):
     st.io.write_paddle(there, tmp_path / "rows")
     for back in there.to("cpu"), st.io.read_paddle(tmp_path / "rows"):
         assert back.value.tolist() == here.value.tolist()
+    there.value = np.ones((7, 1), np.int8)
+    assert there.device == pickle.loads(pickle.dumps(there)).device == gpu.name
+    assert st.SparseTable.from_selected_rows(there, dtype="float32")[5].tolist() == [3]
     filled = ops.fill([2], [2**62 + 1, 3.0], dtype="int64", device=gpu.name)
     assert (type(filled), filled.tolist()) == (gpu.xp.ndarray, [2**62 + 1, 3])
 

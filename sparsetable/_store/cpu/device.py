@@ -56,7 +56,7 @@ class Cpu(Device):
     def copy_rows(self, source: Array, index: Array, target: Array | None, gather: bool) -> Array:
         return kernels.copy_rows(source, index, target, gather)
 
-    def bag_numbers(self, offsets: Array) -> Array:
+    def bag_numbers(self, offsets: Array, size: int) -> Array:
         return kernels.bag_numbers(offsets)
 
 

@@ -88,11 +88,18 @@ class CpuStore(kernels.Core, LocalStore):
         self._raise_state_bound(chunk)
         super().restore(chunk)
 
-    def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
-        """`restore` for an empty store, without a copy: `write` fills these columns.
+    def load(self, rows: int, chunks: Iterable[Chunk]) -> bool:
+        def write(columns: Chunk) -> None:
+            at = 0
+            for chunk in chunks:
+                for name, column in chunk.items():
+                    columns[name][at : at + len(column)] = self.device.asarray(column)
+                at += len(chunk["keys"])
 
-        Returns False if a key repeats. Then, as after an error, the store is of no use.
-        """
+        return self.fill(rows, self.columns, write)
+
+    def fill(self, rows: int, names: Iterable[str], write: Callable[[Chunk], object]) -> bool:
+        """`load` without a copy: `write` fills these columns in place."""
         self._expose(rows)
         chunk = {name: self.column(name) for name in names}
         write(chunk)

@@ -92,17 +92,16 @@ class Gpu(Device):
         return groups.keys, inverse, groups.counts(counts)
 
     def reduce_by_key(self, terms: Gradient, sort: bool = False) -> Gradient:
-        with self.active():
-            groups, rows = (
-                Groups(terms.keys),
-                terms.rows.astype(widened(terms.rows.dtype), copy=False),
-            )
-            sums = groups.sums(Gradient(terms.keys, rows, terms.sources, terms.weights))
-            keys, counts = groups.keys, groups.counts(terms.counts)
-            if sort:
-                order = cupy.argsort(keys)
-                keys, counts = keys[order], counts[order]
-                sums = self.copy_rows(sums, order, None, gather=True)
+        groups, rows = (
+            Groups(terms.keys),
+            terms.rows.astype(widened(terms.rows.dtype), copy=False),
+        )
+        sums = groups.sums(Gradient(terms.keys, rows, terms.sources, terms.weights))
+        keys, counts = groups.keys, groups.counts(terms.counts)
+        if sort:
+            order = cupy.argsort(keys)
+            keys, counts = keys[order], counts[order]
+            sums = self.copy_rows(sums, order, None, gather=True)
         return Gradient(keys, sums, counts=counts)
 
     def copy_rows(self, source: Array, index: Array, target: Array | None, gather: bool) -> Array:
@@ -115,8 +114,8 @@ class Gpu(Device):
             bind_copy(len(groups), target, groups.keys, source, groups.lasts())()
         return target
 
-    def bag_numbers(self, offsets: Array) -> Array:
-        return cupy.searchsorted(offsets[1:], cupy.arange(int(offsets[-1])), side="right")
+    def bag_numbers(self, offsets: Array, size: int) -> Array:
+        return cupy.searchsorted(offsets[1:], cupy.arange(size), side="right")
 
 
 def gpu(number: int | None) -> Device:
