@@ -39,7 +39,7 @@ def test_every_public_name_has_a_docstring():
             lacking += [
                 n for n, v in named.items() if not v.__doc__ or v.__doc__.startswith(f"{n}(")
             ]
-    assert [name for name in lacking if not name.startswith("ShardedTable.")] == []
+    assert lacking == []
 
 
 def test_the_api_reference_is_up_to_date():

@@ -18,6 +18,7 @@ from sparsetable._checkpoint.manifest import Save
 from sparsetable._checkpoint.reading import Files
 from sparsetable._settings import Settings
 from sparsetable._store.base import Array
+from sparsetable._store.signals import uninterrupted
 from sparsetable.distributed._part import Part
 from sparsetable.distributed._routing import Routing
 from sparsetable.distributed._session import Session
@@ -38,7 +39,7 @@ def save(
 ) -> Source:
     # The lineage is the table's, so that any handle may save where another one has.
     lineage = Lineage(session.actors.plan.id, session.read_all("origins")[0])
-    with Saving(path, lineage, **options) as saving, lock.frozen:
+    with uninterrupted(), Saving(path, lineage, **options) as saving, lock.frozen:
         session.require_whole()
         order = saving.order
         if not all(session.read_all("can_follow", order)):

@@ -126,12 +126,14 @@ class Handle(EmbeddingTable):
     # ---- Writing. Each shard admits and evicts by itself.
 
     def _reporting(self, write: Callable[[], _Result]) -> _Result:
-        session = self._session
-        with self._store.lock.writing:
-            session.report = self._on_evict is not None
-            result = write()
-            evictions, session.evictions = session.evictions, []
-        self._report(joined_evictions(evictions))
+        session, evictions = self._session, []
+        try:
+            with self._store.lock.writing:
+                session.report = self._on_evict is not None
+                result = write()
+                evictions, session.evictions = session.evictions, []
+        finally:  # a signal that waited for the write raises here, and the rows must not be lost
+            self._report(joined_evictions(evictions))
         return result
 
     def _rule(self) -> Rule:

@@ -51,6 +51,13 @@ def test_ctrl_c_between_two_sends_leaves_the_write_whole(new_sharded, monkeypatc
     assert_prompt(other.keys)
 
 
+def test_ctrl_c_during_a_write_loses_no_evicted_row(new_sharded, monkeypatch):
+    gone = []
+    table = new_sharded((), **COUNTING, max_rows=4, on_evict=lambda keys, _: gone.extend(keys))
+    interrupt(monkeypatch, lambda: count(table), "step")
+    assert sorted([*gone, *table.keys()]) == sorted(KEYS)
+
+
 @pytest.mark.parametrize("method", ["hold", "read", "release"])
 def test_ctrl_c_anywhere_in_a_hold_ends_it(new_sharded, monkeypatch, method):
     table = new_sharded((), **COUNTING)

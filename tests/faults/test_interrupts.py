@@ -101,6 +101,7 @@ def test_a_save_can_be_interrupted_while_it_waits(held, tmp_path):
             done.wait(30)
             inside.clear()
 
+    signal.siginterrupt(signal.SIGINT, True)  # importing Polars makes every wait ignore it
     threading.Thread(target=hold_and_interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         inside.wait()
