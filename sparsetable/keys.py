@@ -135,7 +135,7 @@ def _hash_arrow(values: Any, seed: int) -> NDArray[np.int64] | None:
         column = pa.chunked_array(values)
     else:
         return None
-    if column.null_count or column.type not in (pa.string(), pa.large_string(), pa.string_view()):
+    if column.null_count or str(column.type) not in ("string", "large_string", "string_view"):
         return None
     keys, at = np.empty(len(column), np.int64), 0
     for chunk in filter(len, column.cast(pa.large_string()).chunks):
@@ -151,6 +151,7 @@ def _hash_column(values: Any, seed: int, null: str | None) -> NDArray[np.int64]:
         return quick
     coded = getattr(values, "array", values)  # a pandas Categorical
     if hasattr(coded, "categories") and len(coded.categories) < len(coded) and coded.notna().all():
+        coded = coded.remove_unused_categories()
         return _hash_column(coded.categories, seed, null)[np.asarray(coded.codes, np.intp)]
     array = _exact_array(values)
     keys = np.empty(array.size, np.int64)

@@ -163,6 +163,11 @@ def test_a_column_of_text_hashes_as_a_list_does(column, texts):
     assert st.hash_keys(column(texts), salt="s").tolist() == st.hash_keys(texts, salt="s").tolist()
 
 
+def test_a_category_that_no_value_has_is_not_hashed():
+    column = pd.Categorical(["a"] * 3, categories=["a", 1.5])
+    assert st.hash_keys(column).tolist() == st.hash_keys(["a"] * 3).tolist()
+
+
 def test_each_column_has_its_own_salt_and_dtype():
     columns = {"id": [2**62 + 1, None], "city": ["Łódź", None], "n": [1, 2]}
     expected = [

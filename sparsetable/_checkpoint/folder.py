@@ -4,6 +4,7 @@ import fcntl
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -226,6 +227,14 @@ def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
                 os.unlink(folder / name)
 
 
+def _is_locked(file: FileIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 class _FolderLock:
     """Makes savers take turns. The lock is on a file, as network file systems need."""
 
@@ -242,8 +251,9 @@ class _FolderLock:
         while not self._is_ours:
             self._close()
             self._file = FileIO(self._path, "a")
-            with interruptible():
-                fcntl.flock(self._file, fcntl.LOCK_EX)
+            while not _is_locked(self._file):
+                with interruptible():
+                    time.sleep(0.01)  # some libraries keep signals from ending a wait in flock
             with suppress(FileNotFoundError):  # the saver before removed it
                 self._is_ours = os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
 

@@ -5,15 +5,21 @@ The GIL guards its counters, so taking it costs a few nanoseconds unless a threa
 
 import os
 import weakref
-from threading import Lock as Ticket
 
 cimport cython
-from cpython.pythread cimport PyThread_get_thread_ident as this_thread
+from cpython.exc cimport PyErr_CheckSignals
+from cpython.pyport cimport PY_SSIZE_T_MAX
+from cpython.pythread cimport (
+    NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
+    PyThread_get_thread_ident as this_thread, PyThread_release_lock, PyThread_type_lock,
+)
 from libcpp.algorithm cimport count, find
 
 from sparsetable._store.signals cimport defer, resume
 
-from sparsetable._store.signals import uninterrupted
+
+cdef extern from "pythread.h" nogil:
+    int PyThread_acquire_lock_timed(PyThread_type_lock, long long microseconds, int interruptible)
 
 
 cdef enum Mode:
@@ -27,24 +33,43 @@ cdef set locks = set()
 cdef dict held_for_fork = {}
 
 
-cdef object new_ticket():
-    # Making one can run the garbage collector, and so other threads: look at the lock afterwards.
-    ticket = Ticket()
-    ticket.acquire()
-    return ticket
+@cython.final
+cdef class Ticket:
+    """What a waiting thread sleeps on. Unlike a threading.Lock, it runs no signal handler."""
+
+    cdef PyThread_type_lock bell
+
+    def __cinit__(self):
+        self.bell = PyThread_allocate_lock()
+        if not self.bell:
+            raise MemoryError
+        PyThread_acquire_lock(self.bell, NOWAIT_LOCK)
+
+    def __dealloc__(self):
+        if self.bell:
+            PyThread_free_lock(self.bell)
 
 
-cdef int wait(list line, ticket, give_back) except -1:
-    """Stand in `line` until another thread hands the lock over."""
-    line.append(ticket)
-    try:
-        ticket.acquire()
-    except BaseException:
-        if ticket in line:
-            line.remove(ticket)
-        else:
-            give_back()
-        raise
+cdef inline void call_up(Ticket ticket) noexcept:
+    PyThread_release_lock(ticket.bell)
+
+
+cdef bint stand_in(list line, Ticket ticket, Py_ssize_t* place) except -1:
+    """Wait for a moment. True if another thread has handed the lock over.
+
+    Handlers run only while this thread is out of the line, since one may itself need the lock.
+    """
+    line.insert(place[0], ticket)
+    with nogil:  # not for long: some libraries keep signals from ending a wait
+        PyThread_acquire_lock_timed(ticket.bell, 100_000, True)
+    cdef Py_ssize_t at
+    for at in range(len(line)):
+        if line[at] is ticket:
+            del line[at]
+            place[0] = at
+            PyErr_CheckSignals()
+            return False
+    return True
 
 
 @cython.final
@@ -52,9 +77,9 @@ cdef class Lock:
     """Three ways to hold a table, each a reentrant context manager.
 
     `reading` runs beside other readers. `frozen` keeps writers out and lets readers go on, however
-    many writers wait. `writing` keeps everyone out, signal handlers too: they run when it ends, so
-    a change of many statements is never cut short. A signal does interrupt the wait for any of the
-    three, and a wait inside `writing` that is under `signals.interruptible`.
+    many writers wait. `writing` keeps everyone out. Signal handlers wait for the end of `writing`,
+    so a change of many statements is never cut short, and of `reading`, so they can save the table.
+    A signal does interrupt the wait for any of the three, and whatever is `signals.interruptible`.
     """
 
     def __cinit__(self):
@@ -81,7 +106,7 @@ cdef class Lock:
     cdef int release_read(self) except -1:
         self.readers -= 1
         if not self.readers and self.draining:
-            self.draining.pop().release()
+            call_up(self.draining.pop())
 
     cdef int acquire_turn(self) except -1:
         if self.turns and self.owner != <unsigned long>this_thread():
@@ -94,7 +119,7 @@ cdef class Lock:
         self.turns -= 1
         if not self.turns and self.queue:
             self.turns, self.owner = 1, 0
-            self.queue.pop(0).release()
+            call_up(self.queue.pop(0))
 
     cdef int exclude_readers(self) except -1:
         self.exclusions += 1
@@ -110,31 +135,39 @@ cdef class Lock:
         # Those who waited are counted in now, so the next writer cannot overtake them.
         while not self.exclusions and self.blocked:
             self.readers += 1
-            self.blocked.pop().release()
+            call_up(self.blocked.pop())
 
 
 cdef inline Py_ssize_t own_reads(Lock lock) noexcept:
     return count(lock.holders.begin(), lock.holders.end(), <unsigned long>this_thread())
 
 
+# Making a ticket can run the garbage collector, and so other threads: look at the lock afterwards.
+
 cdef int wait_to_read(Lock lock) except -1:
-    ticket, give_back = new_ticket(), lambda: lock.release_read()
-    if lock.exclusions:
-        return wait(lock.blocked, ticket, give_back)
+    cdef Py_ssize_t place = PY_SSIZE_T_MAX
+    ticket = Ticket()
+    while lock.exclusions:
+        if stand_in(lock.blocked, ticket, &place):
+            return 0
     lock.readers += 1
 
 
 cdef int wait_for_turn(Lock lock) except -1:
-    ticket, give_back = new_ticket(), lambda: lock.release_turn()
-    if lock.turns:
-        return wait(lock.queue, ticket, give_back)
+    cdef Py_ssize_t place = PY_SSIZE_T_MAX
+    ticket = Ticket()
+    while lock.turns:
+        if stand_in(lock.queue, ticket, &place):
+            return 0
     lock.turns = 1
 
 
 cdef int wait_for_readers(Lock lock) except -1:
-    ticket, give_back = new_ticket(), lambda: None
-    if lock.readers:
-        wait(lock.draining, ticket, give_back)
+    cdef Py_ssize_t place = PY_SSIZE_T_MAX
+    ticket = Ticket()
+    while lock.readers:
+        if stand_in(lock.draining, ticket, &place):
+            return 0
 
 
 cdef Hold hold(Lock lock, Mode mode):
@@ -158,6 +191,7 @@ cdef class Hold:
             except MemoryError:
                 lock.release_read()
                 raise
+            defer()
             return
         if own_reads(lock):
             raise RuntimeError("this thread is in the middle of reading the table")
@@ -180,6 +214,7 @@ cdef class Hold:
                 raise RuntimeError("this thread is not reading the table")
             lock.holders.erase(own)
             lock.release_read()
+            resume()
         elif self.mode == FROZEN:
             lock.release_turn()
         else:
@@ -195,16 +230,17 @@ cdef set live_locks():
 def before_fork():
     """Wait out the writes in progress and hold new ones back, so the child gets whole tables."""
     held = held_for_fork[<unsigned long>this_thread()] = set()
-    with uninterrupted():  # Python would fork in spite of the error
-        while rest := live_locks() - held:
-            for lock in rest:
-                lock.reading.__enter__()
-                held.add(lock)
+    defer()  # Python would fork in spite of a handler's error
+    while rest := live_locks() - held:
+        for lock in rest:
+            lock.reading.__enter__()
+            held.add(lock)
 
 
 def after_fork():
     for lock in held_for_fork.pop(<unsigned long>this_thread(), ()):
         lock.reading.__exit__(None, None, None)
+    resume()  # here, where an error does not cut another library's hook short
 
 
 def after_fork_in_child():

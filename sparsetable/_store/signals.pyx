@@ -21,6 +21,7 @@ cdef extern from *:
     #include "internal/pycore_runtime.h"
     """
     unsigned long main_thread "_PyRuntime.main_thread"
+    int Py_AddPendingCall(int (*call)(void*) except -1, void* argument)
 
 
 cdef unsigned long deferrer = 0  # the main thread, while its handlers wait
@@ -35,6 +36,14 @@ cdef void defer() noexcept:
     depth += deferrer == me
 
 
+cdef int run_handlers(void* unused) except -1:
+    try:
+        return PyErr_CheckSignals()
+    except BaseException:
+        Py_AddPendingCall(run_handlers, NULL)  # another signal may have come too
+        raise
+
+
 cdef int resume() except -1:
     """Undo one `defer`. The last runs the handlers that waited, and raises what they raise."""
     global main_thread, deferrer, depth
@@ -43,12 +52,12 @@ cdef int resume() except -1:
     depth -= 1
     if not depth:
         main_thread, deferrer = deferrer, 0
-        return PyErr_CheckSignals()
+        return run_handlers(NULL)
 
 
 @cython.final
 cdef class uninterrupted:
-    """A block whose signals are handled when it ends. `lock.writing` is one too. They nest."""
+    """A block whose signals are handled when it ends. Holding a lock may be one too. They nest."""
 
     def __enter__(self):
         defer()

@@ -51,6 +51,7 @@ class Anchor(nn.Parameter):
     patience = 4  # gradients, with others' steps between them, until it warns that none was used
     on_backward: Callable[[], None] | None = None
     is_replicated = False  # it has been trained inside DistributedDataParallel
+    is_lent = False  # while it was learning, a copy of its layer came to share it
     progress: SimpleNamespace  # its steps, which its copies watch
     lineage: Lineage | None = None  # if it is a copy that no optimizer has claimed
     _clock = -1  # at its last gradient
@@ -73,12 +74,14 @@ class Anchor(nn.Parameter):
         return anchor
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Anchor:
+        self.check_lineage()
         twin = Anchor.of(copy.deepcopy(self.table, memo), self.data.clone(), self.requires_grad)
         if twin is not self and not twin.is_inference():  # which counts no writes
             twin.lineage = Lineage(self.progress, twin.table, twin._version)
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        self.check_lineage()
         return Anchor.of, (self.table, self.data.clone(), self.requires_grad)
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -1,5 +1,8 @@
 """One table's entry in an optimizer's param_groups."""
 
+import warnings
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sparsetable._store.base import Gradient
@@ -27,7 +30,15 @@ class TableGroup:
         self.claim()
 
     def claim(self) -> None:
-        self.anchor.is_unstepped, self.anchor.patience = False, _PATIENCE
+        anchor = self.anchor
+        anchor.is_unstepped, anchor.patience = False, _PATIENCE
+        if anchor.is_lent and not anchor.requires_grad:
+            anchor.is_lent = False
+            warnings.warn(
+                f"{self.name} is frozen, and shares its table with a copy: freezing either freezes "
+                "both. If its rows should train, freeze the copy before it gets the table.",
+                stacklevel=2,
+            )
 
     @property
     def is_awaited(self) -> bool:
@@ -103,19 +114,26 @@ class TableGroup:
             error.add_note(f"The table is that of {self.name}.")
             raise
 
-    def apply(self, gradient: Gradient) -> None:
-        """Step the table. Unless it refuses the gradient, that is used up, whatever else fails."""
-        anchor = self.anchor
+    def apply(self, gradient: Gradient, reports: list[Callable[[], object]]) -> None:
+        """Step the table. Unless it refuses the gradient, that is used up, whatever else fails.
+
+        Calls to `on_evict` are left in `reports`.
+        """
+        anchor, table = self.anchor, self.table
+        if (on_evict := table._on_evict) is not None:
+            table._on_evict = lambda *gone: reports.append(partial(on_evict, *gone))
         pending, anchor.pending = anchor.pending, None
         try:
-            with self.table._store.device.active(for_torch=True):
-                self.table._apply(gradient)
+            with table._store.device.active(for_torch=True):
+                table._apply(gradient)
         except FloatingPointError:
             anchor.pending = pending
             raise
         except MemoryError as error:
             error.add_note(f"The step got as far as {self.name}: any dense part of it was taken.")
             raise
+        finally:
+            table._on_evict = on_evict
         anchor.progress.steps += 1
 
     def no_gradient(self) -> Gradient:

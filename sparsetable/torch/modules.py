@@ -63,7 +63,8 @@ class TableModule(nn.Module):
     @table.setter
     def table(self, table: EmbeddingTable) -> None:
         data = self.anchor.data.to(instance_of("table", table, EmbeddingTable).device, copy=True)
-        self.anchor = Anchor.of(table, data, self.anchor.requires_grad)
+        old, self.anchor = self.anchor, Anchor.of(table, data, self.anchor.requires_grad)
+        self.anchor.is_lent |= old.lineage is not None and self.anchor.requires_grad
 
     @property
     def embedding_dim(self) -> int | tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -115,15 +116,24 @@ class SparseOptimizer(Optimizer):
         if self.dense is not None or replicas is not None or len(steps) > 1:
             for group, gradient in steps:
                 group.check(gradient)
-        with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
-            if self.dense is not None:
-                self._step_dense(self.dense)  # first, since it cannot be checked beforehand
+        reports: list[Callable[[], object]] = []
+        try:
+            with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
+                if self.dense is not None:
+                    self._step_dense(self.dense)  # first, since it cannot be checked beforehand
+                if replicas is not None:
+                    replicas.wait()
+                for group, whole in steps:
+                    group.apply(
+                        whole if replicas is None else replicas.share(group, whole), reports
+                    )
             if replicas is not None:
                 replicas.wait()
-            for group, gradient in steps:
-                group.apply(gradient if replicas is None else replicas.share(group, gradient))
-        if replicas is not None:
-            replicas.wait()
+        finally:
+            if reports:
+                with ExitStack() as stack:  # which runs them all, whatever one raises
+                    for report in reversed(reports):
+                        stack.callback(report)
         return loss
 
     def _step_dense(self, dense: Optimizer) -> None:

@@ -101,11 +101,12 @@ def test_a_save_can_be_interrupted_while_it_waits(held, tmp_path):
             done.wait(30)
             inside.clear()
 
-    signal.siginterrupt(signal.SIGINT, True)  # importing Polars makes every wait ignore it
+    signal.siginterrupt(signal.SIGINT, False)  # as importing Polars does
     threading.Thread(target=hold_and_interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         inside.wait()
         table.save(tmp_path)
+    signal.siginterrupt(signal.SIGINT, True)
     assert inside.is_set()
     done.set()
     table.save(tmp_path)

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+import time
 from contextlib import nullcontext
 
 import pytest
@@ -39,11 +40,52 @@ def test_a_handler_waits_for_the_outermost_block(handled, sender):
     assert handled == [1]
 
 
-@pytest.mark.parametrize("mode", ["reading", "frozen"])
-def test_holds_that_change_nothing_can_be_interrupted(handled, mode):
-    with getattr(Lock(), mode):
+def test_a_long_hold_can_be_interrupted_and_a_read_ends_first(handled):
+    with Lock().frozen:
         send()
         assert handled == [1]
+    with Lock().reading:
+        send()
+        assert handled == [1]
+    assert handled == [1, 1]
+
+
+def test_a_second_signal_is_handled_although_the_first_raised(handled):
+    with pytest.raises(KeyboardInterrupt), uninterrupted():
+        signal.raise_signal(signal.SIGINT)
+        send()
+    for _ in range(10):
+        pass
+    assert handled == [1]
+
+
+@pytest.mark.parametrize("wanted", ["reading", "frozen", "writing"])
+@pytest.mark.parametrize("held", ["reading", "frozen", "writing"])
+@pytest.mark.timeout(30)
+def test_a_handler_gets_the_lock_that_its_thread_is_waiting_for(held, wanted):
+    lock, inside, began, got = Lock(), threading.Event(), threading.Event(), []
+
+    def handler(*_):
+        began.set()
+        with lock.writing:
+            got.append(1)
+
+    def hold():
+        with getattr(lock, held):
+            inside.set()
+            time.sleep(0.03)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            began.wait()
+
+    before, holder = signal.signal(signal.SIGUSR1, handler), threading.Thread(target=hold)
+    holder.start()
+    inside.wait()
+    with getattr(lock, wanted):
+        pass
+    holder.join()
+    signal.signal(signal.SIGUSR1, before)
+    assert got == [1]
+    in_thread(lambda: lock.writing.__enter__())  # nothing is left held
 
 
 @pytest.mark.parametrize("early", [False, True])

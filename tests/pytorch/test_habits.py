@@ -703,3 +703,31 @@ def test_a_replaced_table_needs_a_new_optimizer():
         fit(model, optimizer, 1)
     fit(*with_optimizer(model), 1)
     assert table.step == 1
+
+
+def test_on_evict_runs_once_every_table_has_stepped():
+    seen = []
+
+    def on_evict(keys, rows):
+        seen.append([layer.table.step for layer in model])
+        raise ZeroDivisionError
+
+    settings = {"optimizer": st.optim.SGD(0.1), "max_rows": 4, "on_evict": on_evict}
+    model = nn.ModuleList(Embedding(2, **settings) for _ in range(2))
+    sum(layer(torch.arange(8)).sum() for layer in model).backward()
+    with pytest.raises(ZeroDivisionError):
+        SparseOptimizer(model).step()
+    assert seen == [[1, 1], [1, 1]]
+    assert model[0].table.on_evict is on_evict
+
+
+def test_freezing_an_average_that_shares_the_rows_is_noticed():
+    model = Embedding(2, optimizer=st.optim.SGD(0.1))
+    optimizer, average = SparseOptimizer(model), copy.deepcopy(model).requires_grad_(False)
+    average.table = model.table
+    model([1]).sum().backward()
+    optimizer.step()
+    assert len(model.table) == 1
+    average.requires_grad_(False)
+    with pytest.warns(UserWarning, match="freezing either freezes both"):
+        optimizer.step()
