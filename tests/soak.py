@@ -8,6 +8,7 @@ import tempfile
 import threading
 import time
 import traceback
+from array import array
 from collections import Counter
 from pathlib import Path
 
@@ -145,12 +146,13 @@ class Soak:
         time.sleep(self.pause)
 
     def run(self, seconds):
-        """Returns `usage` at each tenth of a second."""
-        samples, end = [], time.monotonic() + seconds
+        """Returns `usage` at each tenth of a second, in arrays, which add no Python objects."""
+        samples, end = {name: array("q") for name in usage()}, time.monotonic() + seconds
         jobs = *map(self.writer, range(WRITERS)), *map(self.reader, range(READERS))
         with in_background(*jobs, self.save, self.fork) as failed:
             while time.monotonic() < end and not failed.wait(0.1):
-                samples.append(usage())
+                for name, amount in usage().items():
+                    samples[name].append(amount)
         self.check_all(lambda: self.table)
         self.check_all(self.saved_and_loaded)
         assert np.array_equal(self.table.index(self.table.keys()), np.arange(len(self.table)))
@@ -176,9 +178,9 @@ def main():
     assert elements > 2**31 or not options.large
     print(f"{elements:,} elements;", ", ".join(f"{n:,} {name}" for name, n in soak.done.items()))
     print(f"the longest write outside a save or fork: {max(soak.waits):.3f} s")
-    for name in samples[0]:
+    for name, amounts in samples.items():
         # A leak lifts the least, which no passing copy does. The first quarter warms up.
-        least = [min(part) for part in np.array_split([sample[name] for sample in samples], 4)]
+        least = [min(part) for part in np.array_split(amounts, 4)]
         print(f"{name}, the least in each quarter:", *least)
         assert least[-1] <= 1.2 * least[1] + 4, f"{name} kept growing"
     assert threading.active_count() == 1
