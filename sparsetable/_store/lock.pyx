@@ -177,10 +177,18 @@ cdef Hold hold(Lock lock, Mode mode):
 
 
 @cython.final
+@cython.no_gc
 @cython.freelist(8)
 cdef class Hold:
     cdef Lock lock
     cdef Mode mode
+    cdef bint freezes
+
+    def __dealloc__(self):
+        # Python 3.14 skips __exit__ if a handler raises just after __enter__. Only `frozen` lets
+        # handlers run.
+        if self.freezes:
+            self.lock.release_turn()
 
     def __enter__(self):
         cdef Lock lock = self.lock
@@ -196,6 +204,7 @@ cdef class Hold:
         if own_reads(lock):
             raise RuntimeError("this thread is in the middle of reading the table")
         lock.acquire_turn()
+        self.freezes = self.mode == FROZEN
         if self.mode == WRITING:
             try:
                 lock.exclude_readers()
@@ -216,6 +225,7 @@ cdef class Hold:
             lock.release_read()
             resume()
         elif self.mode == FROZEN:
+            self.freezes = False
             lock.release_turn()
         else:
             lock.admit_readers()

@@ -136,3 +136,12 @@ def test_a_child_forked_inside_a_block_handles_and_defers_its_own_signals(handle
     with uninterrupted():
         where(fork)
     assert statuses == [0]
+
+
+def test_a_frozen_hold_that_is_dropped_lets_writers_in():
+    lock = Lock()
+    lock.frozen.__enter__()
+    writer = threading.Thread(target=lambda: lock.writing.__enter__(), daemon=True)
+    writer.start()
+    writer.join(30)
+    assert not writer.is_alive()
