@@ -11,7 +11,7 @@ import numpy as np
 
 from sparsetable._checks import LISTS, extent, one_of, shape_of, whole_number
 from sparsetable._store import CPU, device_of, place_of
-from sparsetable._store.base import MAX_BATCH, MAX_WIDTH, Array, Device, Store
+from sparsetable._store.base import MAX_BATCH, MAX_WIDTH, Array, Device, Store, unrepeated
 from sparsetable._store.overflow import largest_finite
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -90,7 +90,7 @@ def cast(
     if casting == "no":
         raise TypeError(f'with casting="no", {name} must be {dtype}, got {array.dtype}')
     if array.size > 1 and 0 in array.strides:  # broadcast: cast each value once
-        once = array[tuple(slice(None if stride else 1) for stride in array.strides)].copy()
+        once = array[unrepeated(array.strides)].copy()
         return device.xp.broadcast_to(cast(device, once, dtype, name), array.shape)
     inexact = array.dtype.kind in ("fO" if dtype.kind in "iub" else "O")
     if inexact and isinstance(values, list | tuple | int):

@@ -13,7 +13,7 @@ import numpy as np
 
 from sparsetable._arrays import as_rows, as_tensor, cast, check_indices, is_plain
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._store import get_device, on_its_device, place_of
+from sparsetable._store import CPU, get_device, on_its_device, place_of
 from sparsetable._store.base import Array, Device, Gradient, Layout, matrix, widened
 from sparsetable._store.local import LocalStore
 from sparsetable.keys import as_keys
@@ -164,7 +164,7 @@ class SelectedRows:
         from scipy.sparse import coo_array
 
         height, sums = self._needed_height(), self._sums(sort=True)
-        keys, rows = self._device.to_host(sums.keys), self._device.to_host(sums.rows)
+        keys, rows = CPU.asarray(sums.keys), CPU.asarray(sums.rows)
         at, columns = rows.nonzero()
         return coo_array((rows[at, columns], (keys[at], columns)), shape=(height, rows.shape[1]))
 

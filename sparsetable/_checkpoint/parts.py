@@ -156,6 +156,6 @@ def _write_files(
         }
         for chunk in chunks:
             for name, writer in writers.items():
-                writer.write(store.device.to_host(chunk[name]))
+                writer.write(CPU.asarray(chunk[name]))
                 advance(chunk[name].nbytes)
         return {name: writer.finish() for name, writer in writers.items()}

@@ -47,6 +47,11 @@ def matrix(array: Array) -> Array:
     return array.reshape(len(array), math.prod(array.shape[1:]))
 
 
+def unrepeated(strides: Sequence[int]) -> tuple[Any, ...]:
+    """The index that takes each element of a broadcast array once, as a view."""
+    return *(slice(None if stride else 1) for stride in strides), ...
+
+
 def absent_error(keys: Sequence[int]) -> KeyError:
     distinct = list(dict.fromkeys(keys))
     names = ", ".join(map(str, distinct[:10]))
@@ -154,9 +159,6 @@ class Device(ABC):
     @abstractmethod
     def asarray(self, array: Any) -> Array:
         """`array` on this device, copied only if it must be."""
-
-    @abstractmethod
-    def to_host(self, array: Array) -> np.ndarray[Any, Any]: ...
 
     @abstractmethod
     def may_overlap(self, one: Array, other: Array) -> bool: ...

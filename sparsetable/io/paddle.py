@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from sparsetable._arrays import DTYPES
 from sparsetable._checks import instance_of
+from sparsetable._store import CPU
 from sparsetable.selected_rows import SelectedRows
 
 _CODES = {
@@ -47,7 +48,7 @@ def write_paddle(x: SelectedRows, path: str | os.PathLike[str]) -> None:
     name = instance_of("x", x, SelectedRows).dtype.name
     if name not in _CODES:
         raise TypeError(f"Paddle's file cannot hold {name}; convert to one of {', '.join(_CODES)}")
-    rows, value = (np.ascontiguousarray(x._device.to_host(a)) for a in (x.rows, x.value))
+    rows, value = (np.ascontiguousarray(CPU.asarray(a)) for a in (x.rows, x.value))
     sizes = (bytes([_SIZE_TAG]) + _varint(size) for size in value.shape)
     description = bytes([_DTYPE_TAG, _CODES[name]]) + b"".join(sizes)
     with _replacing(Path(path)) as file:

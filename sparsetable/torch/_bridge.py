@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from sparsetable._arrays import BFLOAT16
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Device
+from sparsetable._store.base import Array, Device, unrepeated
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SMALL_BYTES = 64 << 10  # quicker to copy than to find out whether it must be
@@ -64,7 +64,7 @@ def to_private_array(tensor: Tensor, device: Device) -> Array:
         tensor = tensor.to_dense()
     if tensor.nbytes <= _SMALL_BYTES:
         return (tensor.numpy(force=True) if device is CPU else device.asarray(tensor)).copy()
-    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    once = unrepeated(tensor.stride())
     if tensor[once].shape != tensor.shape:  # broadcast, as the gradient of a sum is
         return device.xp.broadcast_to(device.asarray(tensor[once].clone()), tensor.shape)
     tensor = tensor.contiguous()

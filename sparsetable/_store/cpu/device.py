@@ -34,9 +34,6 @@ class Cpu(Device):
             return array.numpy(force=True)
         return array.get() if type(array).__module__ == "cupy" else np.asarray(array)
 
-    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
-        return np.asarray(array)
-
     def may_overlap(self, one: Array, other: Array) -> bool:
         return np.may_share_memory(one, other)
 

@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from sparsetable._store import CPU, place_of
-from sparsetable._store.base import Array, Device, Gradient, Layout, widened
+from sparsetable._store.base import Array, Device, Gradient, Layout, unrepeated, widened
 from sparsetable._store.cuda.groups import Groups
 from sparsetable._store.cuda.memory import torch_on_gpus
 from sparsetable._store.cuda.pages import bind_copy
@@ -64,17 +64,13 @@ class Gpu(Device):
     def _upload(self, array: np.ndarray[Any, Any]) -> Array:
         if array.dtype.kind in "OSUmM":
             raise TypeError(f"a GPU holds only numbers, got {array.dtype}")
-        once = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-        once = once if array.size else array
+        once = array[unrepeated(array.strides)] if array.size else array
         with self.active():
             # CuPy reads pinned memory later, when the caller may have refilled it.
             if cupy.cuda.runtime.pointerGetAttributes(once.ctypes.data).type != _UNREGISTERED:
                 once = once.copy()
             uploaded = cupy.asarray(once, order="C")
         return uploaded if once.shape == array.shape else cupy.broadcast_to(uploaded, array.shape)
-
-    def to_host(self, array: Array) -> np.ndarray[Any, Any]:
-        return CPU.asarray(array)  # type: ignore[no-any-return]
 
     def may_overlap(self, one: Array, other: Array) -> bool:
         # cupy.may_share_memory misses two views of a tensor that came through DLPack.
