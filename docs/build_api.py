@@ -52,7 +52,8 @@ def members(kind: type) -> dict[str, Any]:
             value = getattr(kind, name, None)
             is_code = isinstance(value, property) or inspect.isroutine(value)
             is_new = value.__doc__ or not hasattr(base.__base__, name)
-            if is_code and is_new and (name[0] != "_" or name in OPERATORS):
+            is_internal = ":meta private:" in (inspect.getdoc(value) or "")
+            if is_code and is_new and not is_internal and (name[0] != "_" or name in OPERATORS):
                 found[name] = value
     return found
 

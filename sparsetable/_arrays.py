@@ -10,8 +10,9 @@ import ml_dtypes
 import numpy as np
 
 from sparsetable._checks import LISTS, extent, one_of, shape_of, whole_number
+from sparsetable._keys import is_masked
 from sparsetable._store import CPU, device_of, place_of
-from sparsetable._store.base import MAX_BATCH, MAX_WIDTH, Array, Device, Store, unrepeated
+from sparsetable._store.base import MAX_BATCH, MAX_WIDTH, Array, Device, Layout, unrepeated
 from sparsetable._store.overflow import largest_finite
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -21,6 +22,7 @@ _NAMES = ["bool", *_INTEGERS, *map(str, FLOATS), "complex64", "complex128"]
 DTYPES: dict[str, np.dtype[Any]] = {name: np.dtype(name) for name in _NAMES}
 _NATIVE = frozenset(DTYPES.values())
 _MAX_AXES = 16
+_HELD_BY_ALL_FLOATS = 65504
 
 
 def as_dtype(dtype: Any) -> np.dtype[Any]:
@@ -49,15 +51,36 @@ def as_row_shape(dim: Any) -> tuple[int, ...]:
     return shape
 
 
+def _as_array(device: Device, values: Any, name: str) -> Array:
+    """The conversion drops a mask, which would silently use the numbers that it hides."""
+    array = device.asarray(values)
+    if array is not values and is_masked(values, array.ndim):
+        raise ValueError(
+            f"{name} is a masked array with masked elements, and a table has no mask. "
+            "Fill them, as with .filled(0), or leave out those keys."
+        )
+    return array
+
+
 def as_tensor(array: Any, name: str) -> tuple[Device, Array]:
     """An array of rows, of a dtype that tables hold, on the device that it is on."""
     if isinstance(array, LISTS) and extent(shape := shape_of(name, array)) > MAX_BATCH:
         raise ValueError(f"{name} has shape {shape}, which is too much for lists; pass an array")
     device = device_of(array)
-    array = device.asarray(array)
+    array = _as_array(device, array, name)
     if not array.ndim:
         raise ValueError(f"{name} must have an axis of rows, got a scalar")
     return device, array.astype(as_dtype(array.dtype), copy=False)
+
+
+def bytes_of(array: Array) -> memoryview:
+    """Those of a contiguous array on the host, whatever its dtype."""
+    return array.reshape(-1).view(np.uint8).data  # type: ignore[no-any-return]
+
+
+def scalar_or_array(result: Array) -> Any:
+    """One key gives a Python scalar."""
+    return result if result.ndim else result.item()
 
 
 def is_aligned(array: Array) -> bool:
@@ -84,7 +107,7 @@ def cast(
     """`values` as `dtype`, by NumPy's same_kind rule, except that integers go by value."""
     if device is not CPU and place_of(values) == "cpu":
         return device.asarray(cast(CPU, values, dtype, name, casting))
-    array = device.asarray(values)
+    array = _as_array(device, values, name)
     if array.dtype == dtype:
         return array
     if casting == "no":
@@ -124,30 +147,66 @@ def _check_range(integers: Array, dtype: np.dtype[Any], name: str) -> None:
         least, most = -int(largest_finite(dtype)), int(largest_finite(dtype))
     for value in int(integers.min()), int(integers.max()):
         if not least <= value <= most:
-            raise OverflowError(f"{name} has {value}, which {dtype} cannot hold; use a wider dtype")
+            raise _range_error(name, value, dtype)
+
+
+def _range_error(name: str, value: object, dtype: np.dtype[Any]) -> OverflowError:
+    return OverflowError(f"{name} has {value}, which {dtype} cannot hold; use a wider dtype")
 
 
 def as_rows(
-    store: Store,
+    device: Device,
+    layout: Layout,
     values: Any,
     keys: Array,
     dtype: np.dtype[Any],
     name: str,
     casting: str = "same_kind",
+    is_written: bool = True,
 ) -> Array:
     """`values`, cast and broadcast to a 2-D array with a row for each key."""
-    one_of("casting", casting, ("same_kind", "no"))
-    device, layout = store.device, store.layout
     wanted = keys.shape + layout.shape
+    is_exact = type(values) is np.ndarray and values.dtype is dtype is layout.dtype
+    if is_exact and device is CPU and values.shape == wanted and casting == "same_kind":
+        return values.reshape(keys.size, layout.width)
+    one_of("casting", casting, ("same_kind", "no"))
     if _is_longer(values, wanted, name):
         raise _broadcast_error(shape_of(name, values), keys.shape, layout.shape)
-    values = cast(device, values, dtype, name, casting)
+    stored = layout.dtype if is_written else dtype
+    is_small = type(values) in (int, float) and abs(values) <= _HELD_BY_ALL_FLOATS
+    if stored.kind in "fVc" and not is_small and casting != "no":
+        values = _cast_floats(device, values, dtype, stored, name)
+    else:
+        values = cast(device, values, dtype, name, casting)
     if values.shape != wanted and (keys.size or values.shape != (0,)):
         try:
             values = device.xp.broadcast_to(values, wanted)
         except ValueError:
             raise _broadcast_error(values.shape, keys.shape, layout.shape) from None
     return values.reshape(keys.size, layout.width)
+
+
+def _cast_floats(
+    device: Device, values: Any, dtype: np.dtype[Any], stored: np.dtype[Any], name: str
+) -> Array:
+    """`cast`, unless a finite value would be infinite as `stored`."""
+    if getattr(values, "dtype", None) is stored:
+        return cast(device, values, dtype, name)
+    try:
+        with np.errstate(over="raise", invalid="ignore"):
+            if stored.itemsize > 2:
+                return cast(device, values, dtype, name)
+            # Neither a sum that is rounded later nor a cast to bfloat16 reports its overflow.
+            wide = cast(device, values, np.dtype(np.float32), name)
+            if wide.size and not max(wide.max(), -wide.min()) <= largest_finite(stored):
+                xp = device.xp
+                if (xp.isinf(wide.astype(stored)) & xp.isfinite(wide)).any():
+                    raise FloatingPointError
+            return wide if dtype != stored else cast(device, values, dtype, name)
+    except FloatingPointError:
+        given = CPU.asarray(values).astype(np.complex128 if stored.kind == "c" else np.float64)
+        value = given.flat[np.where(np.isfinite(given), abs(given), 0).argmax()]
+        raise _range_error(name, f"{value:g}", stored) from None
 
 
 def _is_longer(values: Any, shape: tuple[int, ...], name: str) -> bool:
@@ -172,13 +231,19 @@ def as_factor(
         return device.asarray(as_factor(CPU, values, dtype, shape, name))
     if _is_longer(values, shape, name):
         raise ValueError(f"{name} must have shape {shape}, got {shape_of(name, values)}")
-    array = device.asarray(values)
+    array = _as_array(device, values, name)
     if array.dtype != dtype:
         with np.errstate(over="ignore"):  # the step refuses what became infinite
             array = cast(device, array, dtype, name)
     if array.shape != shape and (array.shape != (0,) or math.prod(shape)):
         raise ValueError(f"{name} must have shape {shape}, got {array.shape}")
     return array
+
+
+def as_gradient(device: Device, layout: Layout, grad: Any, shape: tuple[int, ...]) -> Array:
+    """The gradient of a result that has a row for each entry of `shape`, as a matrix."""
+    grad = as_factor(device, grad, layout.read_dtype, shape + layout.shape, "the gradient")
+    return grad.reshape(math.prod(shape), layout.width)
 
 
 def as_out(

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsetable._arrays import as_factor
+from sparsetable._backend.interface import Backend
 from sparsetable._checks import one_of
-from sparsetable._store.base import Array, Gradient, Store
+from sparsetable._store.base import Array, Gradient
 from sparsetable.keys import as_keys, batch_shape
 
 
@@ -20,8 +21,8 @@ class Bags(NamedTuple):
     shape: tuple[int, ...]  # of the result, without the row's
 
 
-def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) -> Bags:
-    device = store.device
+def as_bags(backend: Backend, keys: Array, offsets: Any, mode: str, weights: Any) -> Bags:
+    device = backend.device
     one_of("mode", mode, ("sum", "mean", "max"))
     if offsets is not None:
         if keys.ndim != 1:
@@ -36,7 +37,9 @@ def as_bags(store: Store, keys: Array, offsets: Any, mode: str, weights: Any) ->
     if weights is not None:
         if mode == "max":
             raise ValueError("weights go with mode 'sum' or 'mean', not with 'max'")
-        weights = as_factor(device, weights, store.layout.read_dtype, keys.shape, "weights")
+        weights = as_factor(
+            device, weights, backend.config.layout.read_dtype, keys.shape, "weights"
+        )
         weights = weights.flatten()
     return Bags(keys.reshape(-1), device.asarray(offsets), mode, weights, shape)
 
@@ -62,32 +65,34 @@ def as_offsets(given: Any, name: str, end: int, counted: str) -> Array:
     return offsets
 
 
-def pool_with_winners(store: Store, bags: Bags, missing: str) -> tuple[Array, Array]:
+def pool_with_winners(backend: Backend, bags: Bags, missing: str) -> tuple[Array, Array]:
     """Each bag's maximum, and the position that each element is from: -1 in an empty bag."""
-    winners = store.device.xp.full((len(bags.offsets) - 1, store.layout.width), -1, np.int64)
-    return store.pool(bags.keys, bags.offsets, "max", None, missing, winners), winners
+    winners = backend.device.xp.full(
+        (len(bags.offsets) - 1, backend.config.layout.width), -1, np.int64
+    )
+    return backend.pool(bags.keys, bags.offsets, "max", None, missing, winners), winners
 
 
-def bag_gradient(store: Store, bags: Bags, rows: Array, winners: Array | None) -> Gradient:
+def bag_gradient(backend: Backend, bags: Bags, rows: Array, winners: Array | None) -> Gradient:
     """The keys' gradient, from `rows` with one for each bag. Only "max" needs `winners`."""
-    xp, width = store.device.xp, store.layout.width
+    xp, width = backend.device.xp, backend.config.layout.width
     if winners is not None:
         terms = xp.zeros((len(bags.keys) + 1, width), rows.dtype)  # -1 lands in the extra row
         terms[winners, xp.arange(width)] = rows
         return Gradient(bags.keys, terms[:-1])
-    numbers = store.device.bag_numbers(bags.offsets, len(bags.keys))
+    numbers = backend.device.bag_numbers(bags.offsets, len(bags.keys))
     if bags.mode == "mean":
-        totals = bag_totals(store, bags, numbers).astype(rows.dtype)
+        totals = bag_totals(backend, bags, numbers).astype(rows.dtype)
         with np.errstate(over="ignore", invalid="ignore"):  # the step refuses what is not finite
             rows = rows / xp.where(totals == 0, np.inf, totals)[:, None]
     return Gradient(bags.keys, rows, numbers, bags.weights)
 
 
-def bag_totals(store: Store, bags: Bags, numbers: Array) -> Array:
+def bag_totals(backend: Backend, bags: Bags, numbers: Array) -> Array:
     """What "mean" divides each bag by: its weights' sum, or its count, without padding."""
-    xp, weights, padding_key = store.device.xp, bags.weights, store.layout.padding_key
+    xp, weights, padding_key = backend.device.xp, bags.weights, backend.config.layout.padding_key
     if padding_key is not None:
         weights = xp.where(bags.keys == padding_key, 0, 1 if weights is None else weights)
     if weights is None:
         return xp.diff(bags.offsets)
-    return store.device.bincount(numbers, weights, len(bags.offsets) - 1)
+    return backend.device.bincount(numbers, weights, len(bags.offsets) - 1)

@@ -1,10 +1,11 @@
-"""The loops of sparsetable.keys, which visit one Python object at a time."""
+"""The loops over keys and values that visit one Python object at a time."""
 
 cimport cython
 cimport numpy as cnp
 from cpython.buffer cimport PyBuffer_FillInfo
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_GET_SIZE
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_AsUnsignedLongLongMask
+from cpython.memoryview cimport PyMemoryView_Check
 from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
@@ -19,6 +20,7 @@ include "_xxh3.pxi"
 
 cnp.import_array()
 
+cdef int MAX_AXES = 64
 cdef object NOT_INTEGERS = (bool, np.timedelta64), xxh3 = xxh3_64_intdigest
 
 
@@ -62,6 +64,39 @@ def from_objects(list values, int64_t[::1] keys):
         if integer is None or not fits(integer, <uint64_t*>&keys[i]):
             return i
     return -1
+
+
+cdef inline bint is_byte_buffer(value) except -1:
+    if PyMemoryView_Check(value):
+        return value.ndim == 1 and value.format in ("B", "c")
+    return isinstance(value, bytearray)
+
+
+def buffers_as_bytes(values):
+    """`values`, with bytes for each bytearray or memoryview that NumPy would take for an axis."""
+    cdef int depth = 0
+    first = values
+    while isinstance(first, (list, tuple)) and first and depth < MAX_AXES:
+        first, depth = first[0], depth + 1
+    # NumPy looks no deeper than the first scalar, so the lists at that depth need no search.
+    is_scalar = not (is_byte_buffer(first) or isinstance(first, cnp.ndarray))
+    return with_bytes(values, depth - is_scalar)
+
+
+cdef object with_bytes(values, int depth):
+    if depth > 0 and isinstance(values, (list, tuple)):
+        return [with_bytes(value, depth - 1) for value in values]
+    return bytes(values) if is_byte_buffer(values) else values
+
+
+cpdef bint is_masked(values, int depth) except -1:
+    """Whether an array, or one within `depth` levels of lists, has masked elements."""
+    if depth and isinstance(values, (list, tuple)):
+        for value in values:
+            if type(value) is not float and is_masked(value, depth - 1):
+                return True
+    is_subclass = isinstance(values, cnp.ndarray) and type(values) is not cnp.ndarray
+    return is_subclass and np.ma.is_masked(values)
 
 
 cdef inline uint64_t hash_integer(uint64_t bits, uint64_t salt) noexcept nogil:
@@ -149,6 +184,8 @@ def hash_objects(cnp.ndarray values, uint64_t salt, int64_t[::1] keys):
         value = <object>objects[i]
         if isinstance(value, (str, bytes)):
             keys[i] = hasher.hash(value)
+        elif is_byte_buffer(value):
+            keys[i] = hasher.hash(bytes(value))
         elif (integer := as_int(value)) is None:
             others.append(i)
         elif fits(integer, &bits):

@@ -4,10 +4,10 @@ import argparse
 import json
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import sparsetable as st
+from sparsetable._checkpoint.folder import local_path
 
 
 def _text(name: str, value: Any) -> str:
@@ -37,7 +37,7 @@ def _compact(options: argparse.Namespace) -> str:
 
 
 def _convert(options: argparse.Namespace) -> str:
-    source, target = options.source, options.target
+    source, target = local_path(options.source), local_path(options.target)
     if source.is_dir():
         if target.exists() and not options.overwrite:
             raise FileExistsError(f"{target} exists. Replace it with --overwrite.")
@@ -47,7 +47,7 @@ def _convert(options: argparse.Namespace) -> str:
         rows = st.io.read_paddle(source)
         table, height = st.SparseTable.from_selected_rows(rows), options.height or rows.height
         table.save(target, metadata={"paddle_height": height}, overwrite=options.overwrite)
-    return f"wrote {len(table):,} rows to {target}"
+    return f"wrote {len(table):,} rows to {options.target}"
 
 
 def _height(table: st.SparseTable, given: int | None) -> int | None:
@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(run.__name__.lstrip("_"), help=help, description=help)
         command.set_defaults(run=run)
         for name, meaning in (paths or {"path": "the checkpoint's folder"}).items():
-            command.add_argument(name, type=Path, help=meaning)
+            command.add_argument(name, help=meaning)
         return command
 
     info = add(_info, "show what a checkpoint holds, without reading its rows")

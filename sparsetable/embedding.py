@@ -2,42 +2,30 @@
 
 from __future__ import annotations
 
-import math
 import secrets
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any
 
 import numpy as np
 
-from sparsetable._arrays import FLOATS, as_dtype, as_factor, as_row_shape
-from sparsetable._bags import Bags, as_bags, bag_gradient, pool_with_winners
-from sparsetable._bounds import Bounds, Evicted
-from sparsetable._checkpoint.tables import History
+from sparsetable import _reads
+from sparsetable._arrays import as_gradient, scalar_or_array
+from sparsetable._backend.config import MISSING, TableConfig, as_optimizer, checked_kind
+from sparsetable._backend.interface import Outcome
+from sparsetable._backend.local import LocalBackend
+from sparsetable._bags import as_bags, bag_gradient, pool_with_winners
+from sparsetable._checkpoint.history import History
 from sparsetable._checks import one_of, whole_number
-from sparsetable._settings import Settings, check_kind, describe, rebuild
 from sparsetable._store import get_device, on_its_device
-from sparsetable._store.base import (
-    MAX_COUNT,
-    MAX_ROWS,
-    MAX_STEP,
-    STEP_SHIFT,
-    Array,
-    Gradient,
-    Layout,
-    Rule,
-    Store,
-)
-from sparsetable._store.overflow import TameAdam, is_tame, largest_finite
-from sparsetable._store.whole import whole
+from sparsetable._store.base import Array, Gradient, counts_of, steps_of
+from sparsetable._store.signals import uninterrupted
 from sparsetable.init import Initializer, Normal
-from sparsetable.keys import as_key, as_keys
+from sparsetable.keys import as_keys
 from sparsetable.optim import Optimizer
 from sparsetable.selected_rows import SelectedRows
-from sparsetable.table import SparseTable, _plain
+from sparsetable.table import SparseTable
 
-_Result = TypeVar("_Result")
-_MISSING = ("init", "zeros", "error")
 _DEFAULT_INIT = Normal(std=0.01)
 
 
@@ -63,6 +51,8 @@ class EmbeddingTable(SparseTable):
         on_evict: called with (keys, rows) after rows were evicted or expired.
     """
 
+    _on_evict: Callable[[Array, Array], object] | None = None
+
     def __init__(
         self,
         dim: Any,
@@ -80,101 +70,87 @@ class EmbeddingTable(SparseTable):
         evict: str = "lru",
         on_evict: Callable[[Array, Array], object] | None = None,
     ) -> None:
-        self._init, self._history = init, History()
-        self._optimizer: Optimizer | None = None
-        self._optimizer_from = 0  # the step at which its count starts
-        self._wild_betas = False  # whether float16 rows took a step of Adam that was not tame
-        self._open(_layout(dim, dtype, init, seed, padding_key), device)
-        self._bounds.order = one_of("evict", evict, ("lru", "lfu"))
-        self.optimizer = optimizer
-        self.missing = missing
-        self.on_evict = on_evict
-        self.admit_after = admit_after
-        self.max_rows = max_rows
+        config = TableConfig(
+            dim,
+            dtype,
+            checked_kind("init", init, Initializer),
+            secrets.randbits(63) if seed is None else seed,
+            padding_key,
+            missing,
+            as_optimizer(optimizer),
+            admit_after,
+            max_rows,
+            evict,
+        )
+        self._attach(LocalBackend(config, get_device(device)), History())
+        if on_evict is not None:
+            self.on_evict = on_evict
         self.reserve(capacity)
-
-    def _open(self, layout: Layout, device: Any) -> None:
-        self._store = store = get_device(device).new_store(layout)
-        self._bounds = Bounds(store)
 
     # ---- Settings
 
     @property
     def init(self) -> Initializer:
         """How rows start."""
-        return self._init
+        init = self._backend.config.init
+        assert init is not None
+        return init
 
     @property
     def seed(self) -> int:
         """The one that was given, or drawn."""
-        assert self._store.layout.first is not None
-        return self._store.layout.first.seed
+        return self._backend.config.seed
 
     @property
     def padding_key(self) -> int | None:
         """The key that reads as zeros, if there is one."""
-        return self._store.layout.padding_key
+        return self._backend.config.padding_key
 
     @property
     def step(self) -> int:
         """The number of updates so far, empty ones too."""
-        return self._store.step
+        return self._backend.step
 
     @property
     def missing(self) -> str:
         """What an absent key reads as: "init", "zeros" or "error". It can be assigned."""
-        return self._missing
+        return self._backend.config.missing
 
     @missing.setter
     def missing(self, missing: str) -> None:
-        self._missing = one_of("missing", missing, _MISSING)
+        self._backend.configure(missing=missing)
 
     @property
     def optimizer(self) -> Optimizer | None:
         """The table's own copy. Assigning another kind starts state, and Adam's count, afresh."""
-        return self._optimizer
+        return self._backend.config.optimizer
 
     @optimizer.setter
     def optimizer(self, optimizer: Optimizer | None) -> None:
-        store, states = self._bounds.store, {}
-        if optimizer is not None:
-            check_kind("optimizer", optimizer, Optimizer)
-            optimizer, states = optimizer._copy_for(store.layout), optimizer._states(store.layout)
-        with store.lock.writing:
-            same_kind = type(optimizer) is type(self._optimizer)
-            start = self._optimizer_from if same_kind else store.step
-            wild = same_kind and self._wild_betas
-
-            def assign() -> None:
-                self._optimizer, self._optimizer_from, self._wild_betas = optimizer, start, wild
-
-            whole(store, partial(store.set_states, states, keep=same_kind), assign)
+        self._backend.configure(optimizer=as_optimizer(optimizer))
 
     @property
     def admit_after(self) -> int:
         """The occurrences in updates that earn a key its row. It can be assigned."""
-        return self._bounds.admit_after
+        return self._backend.latest_config().admit_after
 
     @admit_after.setter
     def admit_after(self, count: int) -> None:
-        count = whole_number("admit_after", count, 1, MAX_COUNT)
-        with self._store.lock.writing:
-            self._bounds.set_admit_after(count)
+        self._change(self._backend.configure, admit_after=count)
 
     @property
     def max_rows(self) -> int | None:
         """Assigning a number below the table's length evicts at once."""
-        return self._bounds.max_rows
+        return self._backend.latest_config().max_rows
 
     @max_rows.setter
     def max_rows(self, rows: int | None) -> None:
-        rows = None if rows is None else whole_number("max_rows", rows, 1, MAX_ROWS)
-        self._evicting(partial(self._bounds.set_max_rows, rows))
+        self._change(self._backend.configure, max_rows=rows)
 
     @property
     def evict(self) -> str:
         """Which rows go first: "lru" or "lfu"."""
-        return self._bounds.order
+        return self._backend.config.evict
 
     @property
     def on_evict(self) -> Callable[[Array, Array], object] | None:
@@ -185,7 +161,9 @@ class EmbeddingTable(SparseTable):
     def on_evict(self, callback: Callable[[Array, Array], object] | None) -> None:
         if callback is not None and not callable(callback):
             raise TypeError(f"on_evict must be a function of (keys, rows), got {callback!r}")
-        self._on_evict = callback
+        with uninterrupted(except_waits=True):
+            self._backend.configure(returns_evicted=callback is not None)
+            self._on_evict = callback
 
     def _details(self) -> dict[str, Any]:
         bound = {} if self.max_rows is None else {"max_rows": self.max_rows}
@@ -196,8 +174,13 @@ class EmbeddingTable(SparseTable):
     def lookup(self, keys: Any, *, missing: str | None = None, out: Any = None) -> Array:
         """The keys' rows. `missing` overrides the table's setting for this call."""
         if missing is None and out is None:
-            return self._store.read(as_keys(keys, self._store.device), self._missing)
-        return self._read(as_keys(keys, self._store.device), self._missing_or(missing), out)
+            backend = self._backend
+            return backend.read(as_keys(keys, backend.device), backend.config.missing)
+        return self._read(keys, self._missing_or(missing), out)
+
+    @on_its_device
+    def _read(self, keys: Any, missing: str, out: Any) -> Array:
+        return _reads.read(self._backend, as_keys(keys, self._backend.device), missing, out)
 
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
         """`lookup`; or if there is a `default`, that for absent keys."""
@@ -220,43 +203,34 @@ class EmbeddingTable(SparseTable):
         Bag i is keys[offsets[i]:offsets[i + 1]]. Without `offsets`, the last axis of `keys` is the
         bag. `weights` has one number for each key; "mean" then divides by their sum.
         """
-        bags = as_bags(self._store, as_keys(keys, self._store.device), offsets, mode, weights)
-        rows = self._store.pool(
-            bags.keys, bags.offsets, mode, bags.weights, self._missing_or(missing)
-        )
+        backend, missing = self._backend, self._missing_or(missing)
+        bags = as_bags(backend, as_keys(keys, backend.device), offsets, mode, weights)
+        rows = backend.pool(bags.keys, bags.offsets, mode, bags.weights, missing)
         return rows.reshape(bags.shape + self.row_shape)
 
     def state(self, keys: Any) -> dict[str, Array]:
         """The optimizer's state for these keys, by name. An absent key has its starting state."""
-        store, keys = self._store, as_keys(keys, self._store.device)
-        with store.lock.reading:
-            names = list(self._optimizer._states(store.layout)) if self._optimizer else []
-            chunk = store.gather(keys.reshape(-1), names)
+        keys = as_keys(keys, self._backend.device)
+        chunk = self._backend.gather(keys.reshape(-1))
         return {name: rows.reshape(keys.shape + rows.shape[1:]) for name, rows in chunk.items()}
 
     @on_its_device
     def usage(self, keys: Any) -> tuple[Any, Any]:
         """(last_step, count): when and how often each row was written; (-1, 0) without a row."""
-        store, keys = self._store, as_keys(keys, self._store.device)
-        with store.lock.reading:
-            usage = store.gather(keys.reshape(-1), ["usage"])["usage"].reshape(keys.shape)
-        count = (usage & MAX_COUNT).astype(np.int64)
-        last_step = (usage >> STEP_SHIFT).astype(np.int64)
-        return _plain(store.device.xp.where(count > 0, last_step, -1)), _plain(count)
+        backend, keys = self._backend, as_keys(keys, self._backend.device)
+        usage = backend.gather(keys.reshape(-1), ["usage"])["usage"].reshape(keys.shape)
+        count = counts_of(usage).astype(np.int64)
+        last_step = backend.device.xp.where(count > 0, steps_of(usage).astype(np.int64), -1)
+        return scalar_or_array(last_step), scalar_or_array(count)
 
     def stats(self) -> dict[str, int]:
         """Rows, bytes and waiting keys now; rows ever admitted, and ever evicted or expired."""
-        with self._store.lock.reading:
-            return {
-                "rows": len(self),
-                "nbytes": self.nbytes,
-                "waiting": len(self._bounds.waiting),
-                "admitted": self._bounds.admitted,
-                "evicted": self._bounds.evicted,
-            }
+        stats = self._backend.stats()._asdict()
+        del stats["capacity"]
+        return stats
 
     def _missing_or(self, missing: str | None) -> str:
-        return self._missing if missing is None else one_of("missing", missing, _MISSING)
+        return self.missing if missing is None else one_of("missing", missing, MISSING)
 
     # ---- Training
 
@@ -271,8 +245,10 @@ class EmbeddingTable(SparseTable):
             raise TypeError("update takes keys and their gradient, or one SelectedRows")
         if grad is None:
             keys, grad = keys.rows, keys.value
-        keys = as_keys(keys, self._store.device)
-        self._apply(Gradient(keys.reshape(-1), self._gradient_rows(grad, keys.shape)))
+        backend = self._backend
+        keys = as_keys(keys, backend.device)
+        rows = as_gradient(backend.device, backend.config.layout, grad, keys.shape)
+        self._step(Gradient(keys.reshape(-1), rows))
 
     @on_its_device
     def update_pooled(
@@ -282,176 +258,69 @@ class EmbeddingTable(SparseTable):
 
         With "max", each element's gradient goes to the first key that has the maximum now.
         """
-        bags = as_bags(self._store, as_keys(keys, self._store.device), offsets, mode, weights)
-        self._apply(self._pooled_gradient(bags, grad))
-
-    def _gradient_rows(self, grad: Any, shape: tuple[int, ...]) -> Array:
-        device, layout = self._store.device, self._store.layout
-        grad = as_factor(device, grad, layout.read_dtype, shape + layout.shape, "the gradient")
-        return grad.reshape(math.prod(shape), layout.width)
-
-    def _pooled_gradient(self, bags: Bags, grad: Any, winners: Array | None = None) -> Gradient:
-        rows = self._gradient_rows(grad, bags.shape)
-        if bags.mode == "max" and winners is None:
-            missing = "zeros" if self._missing == "zeros" else "init"
-            _, winners = pool_with_winners(self._store, bags, missing)
-        return bag_gradient(self._store, bags, rows, winners)
-
-    def _rule(self) -> Rule:
-        if self._optimizer is None:
-            raise RuntimeError(
-                "this table has no optimizer; give it one, such as "
-                "table.optimizer = sparsetable.optim.Adagrad(lr=0.05)"
+        backend, winners = self._backend, None
+        bags = as_bags(backend, as_keys(keys, backend.device), offsets, mode, weights)
+        rows = as_gradient(backend.device, backend.config.layout, grad, bags.shape)
+        if mode == "max":
+            _, winners = pool_with_winners(
+                backend, bags, "zeros" if self.missing == "zeros" else "init"
             )
-        rule = self._optimizer._rule(self._store.step + 1 - self._optimizer_from)
-        if rule.formula != "adam" or self.dtype != np.float16:
-            return rule
-        self._wild_betas |= not is_tame(rule)
-        return rule if self._wild_betas else TameAdam(*rule)
+        self._step(bag_gradient(backend, bags, rows, winners))
 
-    def _without_padding(self, gradient: Gradient) -> Gradient:
-        kept = self._unpadded(gradient.keys)
-        return gradient if kept is None else gradient.take(kept)
-
-    def _check(self, gradient: Gradient) -> None:
-        """Raise what `_apply` would, so that several tables can step together or not at all."""
-        with self._store.lock.reading:
-            self._store.check(self._without_padding(gradient), self._rule())
-
-    def _apply(self, gradient: Gradient) -> None:
-        gradient = self._without_padding(gradient)
-        self._evicting(lambda: self._bounds.apply(gradient, self._rule()))
+    def _step(self, gradient: Gradient) -> None:
+        self._change(self._backend.update, gradient.without(self._backend.config.padding_key))
 
     # ---- Other writes
 
     @on_its_device
     def insert(self, keys: Any) -> Any:
-        """Make rows for the absent keys now, at their first values. Returns `index(keys)`."""
-        keys = as_keys(keys, self._store.device)
-        self._write(keys.reshape(-1), None)
-        return self.index(keys)
+        """Make rows for the absent keys now, at their first values. Returns `index(keys)`.
+
+        A ShardedTable, which has no index, returns None.
+        """
+        keys = as_keys(keys, self._backend.device)
+        self._write(self._backend.write, keys.reshape(-1), None)
+        return None if self._backend.is_shared else self.index(keys)
 
     def touch(self, keys: Any) -> None:
         """Count a use of the keys that have rows, as a write would."""
-        self._touch(as_keys(keys, self._store.device).reshape(-1))
+        self._change(self._backend.touch, as_keys(keys, self._backend.device).reshape(-1))
 
     def expire(self, older_than: int) -> int:
         """Erase the rows last written more than `older_than` steps ago; return how many."""
-        older_than = whole_number("older_than", older_than)
-        return self._evicting(partial(self._bounds.expire, older_than))
+        return int(self._change(self._backend.expire, whole_number("older_than", older_than)))
 
-    def _touch(self, keys: Array, counts: Array | None = None) -> None:
-        self._evicting(partial(self._bounds.touch, keys, counts))
+    def _write(self, write: Callable[..., Outcome], keys: Array, rows: Array | None) -> Array:
+        padding_key, xp = self._backend.config.padding_key, self._backend.device.xp
+        if padding_key is None or (is_kept := keys != padding_key).all():
+            return self._change(write, keys, rows)
+        kept, is_new = xp.flatnonzero(is_kept), xp.zeros(len(keys), bool)
+        result = self._change(write, keys[kept], None if rows is None else rows[kept])
+        if result is not None:
+            is_new[kept] = result
+        return is_new
 
-    def _write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
-        return self._direct(self._store.write, keys, rows, counts)
-
-    def _add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
-        self._direct(self._store.add, keys, rows, counts)
-
-    def _direct(
-        self, write: Callable[[Array, Array, Array], Array], keys: Array, rows: Array, counts: Array
-    ) -> Array:
-        """Write without going through admission."""
-        if (kept := self._unpadded(keys)) is not None:
-            padded = self._store.device.xp.zeros(len(keys), bool)
-            keys, rows, counts = (None if a is None else a[kept] for a in (keys, rows, counts))
-        action = partial(write, keys, rows, counts)
-        is_new = self._evicting(partial(self._bounds.write, action, keys, counts))
-        if kept is None or is_new is None:
-            return is_new
-        padded[kept] = is_new
-        return padded
-
-    def _erase(self, keys: Array) -> int:
-        return self._bounds.erase(keys)
-
-    def _unpadded(self, keys: Array) -> Array | None:
-        """The positions that are not padding, or None if all are not."""
-        padding_key = self._store.layout.padding_key
-        if padding_key is None or (kept := keys != padding_key).all():
-            return None
-        return self._store.device.xp.flatnonzero(kept)
-
-    def _evicting(self, change: Callable[[], _Result]) -> _Result:
-        """Run a change under the lock, and then give `on_evict` the rows that it evicted."""
-        bounds, callback, gone = self._bounds, self._on_evict, None
+    def _change(self, change: Callable[..., Outcome], *arguments: Any, **settings: Any) -> Any:
+        """Make a change that may evict, and return its result."""
+        if self._on_evict is None:
+            return change(*arguments, **settings).result
+        report = None
         try:
-            with self._store.lock.writing:
-                bounds.reports = callback is not None
-                try:
-                    return change()
-                finally:
-                    gone, bounds.gone = bounds.gone, None
-        finally:  # a signal that waited for the write raises here, and the rows must not be lost
-            if gone and callback is not None:
-                callback(gone.keys, gone.rows)
+            with uninterrupted(except_waits=True):
+                report = self._report_of(outcome := change(*arguments, **settings))
+        finally:  # a signal that waited for the change raises here, and the rows must not be lost
+            if report is not None:
+                report()
+        return outcome.result
 
-    def _report(self, evicted: Evicted | None) -> None:
-        if evicted is not None and self._on_evict is not None:
-            self._on_evict(*evicted)
+    def _report_of(self, outcome: Outcome) -> Callable[[], object] | None:
+        if outcome.evicted is None or (callback := self._on_evict) is None:
+            return None
+        rows, dtype = outcome.evicted["values"], self._backend.config.layout.read_dtype
+        with self._backend.device.active():
+            return partial(callback, outcome.evicted["keys"], rows.astype(dtype, copy=False))
 
-    # ---- Copies
-
-    def _settings(self) -> Settings:
-        return {
-            **super()._settings(),
-            "kind": "EmbeddingTable",
-            "optimizer": describe(self._optimizer),
-            "init": describe(self._init),
-            **{name: getattr(self, name) for name in _PLAIN_SETTINGS},
-            "step": self.step,
-            "optimizer_from": self._optimizer_from,
-            "counters": {name: getattr(self._bounds, name) for name in Bounds.COUNTERS},
-            **({"wild_betas": True} if self._wild_betas else {}),
-        }
-
-    def _stores(self) -> dict[str, Store]:
-        return {**super()._stores(), "waiting": self._bounds.waiting}
-
-    def _configure(self, settings: Settings, device: Any) -> None:
-        EmbeddingTable.__init__(
-            self,
-            settings["shape"],
-            dtype=settings["dtype"],
-            device=device,
-            optimizer=rebuild(settings["optimizer"]),
-            init=rebuild(settings["init"]),
-            on_evict=vars(self).get("_on_evict"),
-            **{name: settings[name] for name in _PLAIN_SETTINGS},
-        )
-        step = whole_number("step", settings["step"], 0, MAX_STEP)
-        self._store.step = self._bounds.waiting.step = step
-        self._optimizer_from = whole_number("optimizer_from", settings["optimizer_from"], 0, step)
-        self._wild_betas = bool(settings.get("wild_betas"))
-        for name in Bounds.COUNTERS:
-            setattr(self._bounds, name, whole_number(name, settings["counters"][name]))
-
-    def _take_settings(self, other: Self) -> None:
-        super()._take_settings(other)
-        self._init, self._missing = other._init, other._missing
-        self._optimizer, self._optimizer_from = other._optimizer, other._optimizer_from
-        self._wild_betas = other._wild_betas
-        self._store.step = self._bounds.waiting.step = other._store.step
-        for name in ("admit_after", "max_rows", "order", *Bounds.COUNTERS):
-            setattr(self._bounds, name, getattr(other._bounds, name))
-
-
-_PLAIN_SETTINGS = ("seed", "missing", "padding_key", "admit_after", "max_rows", "evict")
-
-
-def _layout(dim: Any, dtype: Any, init: Initializer, seed: int | None, padding_key: Any) -> Layout:
-    dtype = as_dtype(dtype)
-    if dtype not in FLOATS:
-        raise TypeError(
-            f"an EmbeddingTable's dtype must be one of {', '.join(map(str, FLOATS))}; "
-            f"got {dtype}. A SparseTable holds the others."
-        )
-    check_kind("init", init, Initializer)
-    seed = secrets.randbits(63) if seed is None else whole_number("seed", seed, 0, 2**64 - 1)
-    first = init._first_values(seed)
-    if not first.largest <= largest_finite(dtype):
-        raise ValueError(f"{init} gives values that {dtype} cannot hold")
-    if padding_key is not None:
-        padding_key = as_key(padding_key, "padding_key")
-    return Layout(as_row_shape(dim), dtype, first, padding_key, counted=True)
+    def report(self, outcome: Outcome) -> None:
+        """Give `on_evict` the rows that a change evicted. :meta private:"""
+        if (report := self._report_of(outcome)) is not None:
+            report()

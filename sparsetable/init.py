@@ -18,7 +18,8 @@ class Initializer(ABC):
             object.__setattr__(self, field.name, real_number(field.name, getattr(self, field.name)))
 
     @abstractmethod
-    def _first_values(self, seed: int) -> FirstValues: ...
+    def first_values(self, seed: int) -> FirstValues:
+        """What the kernels draw from. :meta private:"""
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Normal(Initializer):
         super().__post_init__()
         real_number("std", self.std, 0)
 
-    def _first_values(self, seed: int) -> FirstValues:
+    def first_values(self, seed: int) -> FirstValues:
         return FirstValues("normal", self.mean, self.std, seed)
 
 
@@ -47,7 +48,7 @@ class Uniform(Initializer):
         super().__post_init__()
         real_number("high", self.high, self.low)
 
-    def _first_values(self, seed: int) -> FirstValues:
+    def first_values(self, seed: int) -> FirstValues:
         return FirstValues("uniform", self.low, self.high - self.low, seed)
 
 
@@ -57,5 +58,5 @@ class Constant(Initializer):
 
     value: float
 
-    def _first_values(self, seed: int) -> FirstValues:
+    def first_values(self, seed: int) -> FirstValues:
         return FirstValues("constant", self.value, 0.0, seed)

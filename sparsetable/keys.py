@@ -12,11 +12,20 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from sparsetable._checks import LISTS, extent, shape_of
-from sparsetable._keys import are_keys, from_objects, hash_integers, hash_objects, hash_slices
+from sparsetable._keys import (
+    are_keys,
+    buffers_as_bytes,
+    from_objects,
+    hash_integers,
+    hash_objects,
+    hash_slices,
+)
 from sparsetable._store import CPU, place_of
 from sparsetable._store.base import MAX_BATCH, Array, Device
 
 __all__ = ["hash_keys"]
+
+_TEXT = str, bytes, bytearray, memoryview
 
 
 def as_keys(keys: Any, device: Device = CPU, name: str = "keys") -> Array:
@@ -95,7 +104,7 @@ def hash_keys(
         raise TypeError(f"null must be the text that stands in for a null, got {null!r}")
     batch_shape(values, "values")
     columns = _columns(values)
-    if isinstance(salt, str | bytes) or not isinstance(salt, Iterable):
+    if isinstance(salt, _TEXT) or not isinstance(salt, Iterable):
         if not columns:
             return _hash_column(values, _seed(salt), null)
         salt = [salt] * len(columns)
@@ -117,9 +126,9 @@ def hash_keys(
 def _seed(salt: Any) -> int:
     if isinstance(salt, numbers.Integral):  # the column names of a file with no header
         salt = str(salt)
-    if not isinstance(salt, str | bytes):
+    if not isinstance(salt, _TEXT):
         raise TypeError(f"a salt must be text or an integer, got {reprlib.repr(salt)}")
-    return xxh3_64_intdigest(salt.encode() if isinstance(salt, str) else salt) if salt else 0
+    return xxh3_64_intdigest(salt.encode() if isinstance(salt, str) else bytes(salt)) if salt else 0
 
 
 def _hash_arrow(values: Any, seed: int) -> NDArray[np.int64] | None:
@@ -193,6 +202,7 @@ def _exact_array(values: Any) -> NDArray[Any]:
         and max(map(abs, (values.start, values.stop, values.step))) < 2**62
     ):
         return values.start + values.step * np.arange(len(values))
+    values = buffers_as_bytes(values)
     if isinstance(values, (*LISTS, int, str, bytes)):
         return np.array(values, object)
     if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):

@@ -8,10 +8,14 @@ from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
+import numpy as np
+
 from sparsetable._checks import real_number
 from sparsetable._store.base import Column, Layout, Rule
 
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowwiseAdagrad"]
+
+_ANY_LAYOUT = Layout((1,), np.dtype(np.float32))
 
 
 @dataclass
@@ -19,13 +23,13 @@ class Optimizer(ABC):
     """The base of the optimizers. Settings are checked whenever they are assigned."""
 
     lr: float
+    _is_in_table = False
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
             raise AttributeError(f"{type(self).__name__} has no setting {name!r}")
         value = self._checked(name, value)
-        layout = vars(self).get("_layout")
-        if layout and replace(self, **{name: value})._states(layout) != self._states(layout):
+        if self._is_in_table and not self.keeps_state_of(replace(self, **{name: value})):
             raise ValueError(
                 f"{name}={value} changes the state that the table keeps for each row; "
                 "assign a new optimizer to the table instead"
@@ -38,19 +42,25 @@ class Optimizer(ABC):
     def _checked(self, name: str, value: Any) -> Any:
         return real_number(name, value, 0)
 
-    def _copy_for(self, layout: Layout) -> Self:
-        """The copy that a table keeps."""
+    def for_table(self) -> Self:
+        """The copy that a table keeps. :meta private:"""
         copy = replace(self)
-        vars(copy)["_layout"] = layout
+        object.__setattr__(copy, "_is_in_table", True)
         return copy
 
-    @abstractmethod
-    def _states(self, layout: Layout) -> dict[str, Column]:
-        """What is kept for each row, in the order that the formula takes it."""
+    def keeps_state_of(self, other: "Optimizer | None") -> bool:
+        """Whether the two differ only in their rates. :meta private:"""
+        if other is None or type(other) is not type(self):
+            return False
+        return other.state_columns(_ANY_LAYOUT) == self.state_columns(_ANY_LAYOUT)
 
     @abstractmethod
-    def _rule(self, count: int) -> Rule:
-        """This optimizer's step number `count`, from 1."""
+    def state_columns(self, layout: Layout) -> dict[str, Column]:
+        """What is kept for each row, in the order that the formula takes it. :meta private:"""
+
+    @abstractmethod
+    def rule(self, count: int) -> Rule:
+        """This optimizer's step number `count`, from 1. :meta private:"""
 
 
 def _like_rows(layout: Layout, *names: str, first: float = 0.0) -> dict[str, Column]:
@@ -76,10 +86,10 @@ class SGD(Optimizer):
             raise ValueError("nesterov needs a momentum above 0")
         return bool(value)
 
-    def _states(self, layout: Layout) -> dict[str, Column]:
+    def state_columns(self, layout: Layout) -> dict[str, Column]:
         return _like_rows(layout, "momentum_buffer") if self.momentum else {}
 
-    def _rule(self, count: int) -> Rule:
+    def rule(self, count: int) -> Rule:
         if self.momentum:
             return Rule("momentum", (self.lr, self.momentum, self.nesterov), self.weight_decay)
         return Rule("sgd", (self.lr,), self.weight_decay)
@@ -95,10 +105,10 @@ class Adagrad(Optimizer):
     initial_accumulator_value: float = 0.0
     weight_decay: float = 0.0
 
-    def _states(self, layout: Layout) -> dict[str, Column]:
+    def state_columns(self, layout: Layout) -> dict[str, Column]:
         return _like_rows(layout, "sum", first=self.initial_accumulator_value)
 
-    def _rule(self, count: int) -> Rule:
+    def rule(self, count: int) -> Rule:
         return Rule("adagrad", (self.lr, self.eps), self.weight_decay)
 
 
@@ -106,11 +116,11 @@ class Adagrad(Optimizer):
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one "sum" for a whole row, of the mean of its squared gradient."""
 
-    def _states(self, layout: Layout) -> dict[str, Column]:
+    def state_columns(self, layout: Layout) -> dict[str, Column]:
         return {"sum": Column((), layout.read_dtype, self.initial_accumulator_value)}
 
-    def _rule(self, count: int) -> Rule:
-        return super()._rule(count)._replace(formula="rowwise_adagrad")
+    def rule(self, count: int) -> Rule:
+        return super().rule(count)._replace(formula="rowwise_adagrad")
 
 
 @dataclass
@@ -132,10 +142,10 @@ class Adam(Optimizer):
             raise ValueError("eps must be above 0")
         return super()._checked(name, value)
 
-    def _states(self, layout: Layout) -> dict[str, Column]:
+    def state_columns(self, layout: Layout) -> dict[str, Column]:
         return _like_rows(layout, "exp_avg", "exp_avg_sq")
 
-    def _rule(self, count: int) -> Rule:
+    def rule(self, count: int) -> Rule:
         beta1, beta2 = self.betas
         lr = self.lr * math.sqrt(1 - beta2**count) / (1 - beta1**count)
         return Rule("adam", (lr, 1 - beta1, 1 - beta2, self.eps, self._kept()))
@@ -168,8 +178,8 @@ class FTRL(Optimizer):
     l1: float = 0.0
     l2: float = 0.0
 
-    def _states(self, layout: Layout) -> dict[str, Column]:
+    def state_columns(self, layout: Layout) -> dict[str, Column]:
         return _like_rows(layout, "z", "n")
 
-    def _rule(self, count: int) -> Rule:
+    def rule(self, count: int) -> Rule:
         return Rule("ftrl", (self.lr, self.beta, self.l1, self.l2))

@@ -7,17 +7,29 @@ import numbers
 from collections.abc import Sequence
 from operator import methodcaller
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsetable._arrays import as_rows, as_tensor, cast, check_indices, is_plain
+from sparsetable import _reads
+from sparsetable._arrays import as_rows, as_tensor, cast, check_indices, is_plain, scalar_or_array
+from sparsetable._backend.config import TableConfig
+from sparsetable._backend.interface import copy_of
+from sparsetable._backend.local import LocalBackend
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._store import CPU, get_device, on_its_device, place_of
 from sparsetable._store.base import Array, Device, Gradient, Layout, matrix, widened
-from sparsetable._store.local import LocalStore
-from sparsetable.keys import as_keys
-from sparsetable.table import SparseTable, _plain
+from sparsetable._store.lock import Lock
+from sparsetable._store.signals import uninterrupted
+from sparsetable.keys import as_key, as_keys
+
+_CONVERTING = Lock()  # a SelectedRows becomes a table once, so all can share one lock
+
+
+class _Contents(NamedTuple):
+    arrays: tuple[Array, Array] | None  # the rows and their values, until the first `set`
+    backend: LocalBackend | None = None  # once it is read as a table
+    firsts: Array | None = None  # with repeats: each slot's first position in `rows`
 
 
 def _read_only(array: Array) -> Array:
@@ -29,11 +41,6 @@ def _read_only(array: Array) -> Array:
 def _check_rows(rows: Array, height: int | None) -> None:
     if height is not None:
         check_indices(rows, height, "row", "the height", ValueError)
-
-
-def _local(table: SparseTable) -> LocalStore:
-    assert isinstance(table._store, LocalStore)
-    return table._store
 
 
 class SelectedRows:
@@ -51,42 +58,39 @@ class SelectedRows:
     __array_ufunc__ = None  # so that a NumPy scalar times this comes to __rmul__
 
     def __init__(self, rows: Any, value: Any, height: int | None = None) -> None:
-        device, value = as_tensor(value, "value")
-        rows = as_keys(rows, device, "rows")
+        self._device, value = as_tensor(value, "value")
+        self._height = None if height is None else whole_number("height", height)
+        self._assign(as_keys(rows, self._device, "rows"), value)
+
+    def _assign(self, rows: Array, value: Array) -> None:
         if rows.ndim != 1 or value.shape[:1] != rows.shape:
             raise ValueError(
                 f"rows must be flat, and value must have an entry for each; got rows of shape "
                 f"{rows.shape} and value of shape {value.shape}"
             )
-        height = None if height is None else whole_number("height", height)
-        with device.active():
-            _check_rows(rows := _read_only(rows.copy()), height)
-        # Nothing was assigned so far, since assigning `value` comes here too.
-        self._device, self._height = device, height
-        # The rows and their values; None once the table holds exactly those.
-        self._arrays: tuple[Array, Array] | None = rows, value
-        self._table: SparseTable | None = None
-        self._firsts: Array | None = None  # with repeats: each slot's first position in `rows`
+        with self._device.active():
+            _check_rows(rows := _read_only(rows.copy()), self._height)
+        self._contents = _Contents((rows, value))
 
     @property
     def rows(self) -> Array:
         """The row numbers, as a read-only int64 array."""
-        return self._arrays[0] if self._arrays else _read_only(self._column("keys"))
+        arrays = self._contents.arrays
+        return arrays[0] if arrays else _read_only(self._column("keys"))
 
     @property
     def value(self) -> Array:
         """An entry for each of `rows`. It can be assigned."""
-        return self._arrays[1] if self._arrays else self._column("values")
+        arrays = self._contents.arrays
+        return arrays[1] if arrays else self._column("values")
 
     @value.setter
     def value(self, value: Any) -> None:
-        value = self._device.asarray(as_tensor(value, "value")[1])
-        SelectedRows.__init__(self, self.rows, value, self.height)
+        self._assign(self.rows, self._device.asarray(as_tensor(value, "value")[1]))
 
     def _column(self, name: str) -> Array:
-        store = _local(self._as_table())
-        with store.lock.reading:
-            return store.column(name)
+        with (backend := self._backend).lock.reading:
+            return backend.store.column(name)
 
     @property
     def height(self) -> int | None:
@@ -125,35 +129,21 @@ class SelectedRows:
     # ---- As a matrix
 
     @on_its_device
-    def _sums(self, sort: bool = False, dtype: np.dtype[Any] | None = None) -> Gradient:
-        """Each distinct row once, flat and widened. Integers are summed as `dtype`, if given."""
-        rows = matrix(self.value)
-        if dtype is not None and rows.dtype.kind in "iu":  # in which they may not wrap around
-            rows = cast(self._device, rows, widened(dtype), "value")
-        return self._device.reduce_by_key(Gradient(self.rows, rows), sort)
-
-    def _like(self, rows: Array, flat: Array) -> SelectedRows:
-        """Other rows of this one's shape and height, rounded back if they were widened."""
-        dtype = self.dtype if flat.dtype == widened(self.dtype) else flat.dtype
-        value = flat.astype(dtype, copy=False).reshape(len(rows), *self.value.shape[1:])
-        return SelectedRows(rows, value, self.height)
-
-    @on_its_device
     def merge(self) -> SelectedRows:
         """The same matrix with sorted, distinct rows."""
-        sums = self._sums(sort=True)
-        return self._like(sums.keys, sums.rows)
+        sums = summed(self, sort=True)
+        return like(self, sums.keys, sums.rows)
 
     @on_its_device
     def norm(self) -> float:
         """The Euclidean norm of the merged rows."""
-        return euclidean_norm(self._device, self._sums(dtype=np.dtype(np.float64)).rows)
+        return euclidean_norm(self._device, summed(self, dtype=np.dtype(np.float64)).rows)
 
     @on_its_device
     def to_dense(self) -> Array:
         """The whole matrix."""
         dense = self._device.xp.zeros((self._needed_height(), *self.value.shape[1:]), self.dtype)
-        sums = self._sums()
+        sums = summed(self)
         rows = sums.rows.astype(self.dtype, copy=False)
         self._device.copy_rows(rows, sums.keys, matrix(dense), gather=False)
         return dense
@@ -163,7 +153,7 @@ class SelectedRows:
         """The matrix as a scipy.sparse.coo_array, its rows flat. Half precision becomes float32."""
         from scipy.sparse import coo_array
 
-        height, sums = self._needed_height(), self._sums(sort=True)
+        height, sums = self._needed_height(), summed(self, sort=True)
         keys, rows = CPU.asarray(sums.keys), CPU.asarray(sums.rows)
         at, columns = rows.nonzero()
         return coo_array((rows[at, columns], (keys[at], columns)), shape=(height, rows.shape[1]))
@@ -192,86 +182,107 @@ class SelectedRows:
         if not isinstance(factor, numbers.Complex):
             return NotImplemented
         flat = matrix(self.value).astype(widened(self.dtype), copy=False)
-        return self._like(self.rows, flat * factor)
+        return like(self, self.rows, flat * factor)
 
     __rmul__ = __mul__
 
     # ---- As a table
 
-    def _as_table(self) -> SparseTable:
-        arrays = self._arrays
-        if self._table is None and arrays:
-            made = self._new_table(*arrays)
-            if self._table is None:  # another thread may have been quicker
-                self._table, self._arrays, self._firsts = made
-        assert self._table is not None
-        return self._table
+    @property
+    def _backend(self) -> LocalBackend:
+        if (backend := self._contents.backend) is not None:
+            return backend
+        with self._device.active():
+            backend, arrays, firsts = self._as_table(self.rows, self.value)
+        with _CONVERTING.writing:
+            if self._contents.backend is None:  # another thread may have been quicker
+                self._contents = _Contents(arrays, backend, firsts)
+        return self._backend
 
-    @on_its_device
-    def _new_table(self, rows: Array, value: Array) -> tuple[SparseTable, Any, Array | None]:
-        """A table of these rows, and what `_arrays` and `_firsts` are from then on."""
-        table = SparseTable(value.shape[1:], dtype=value.dtype, device=self.device)
+    def _as_table(
+        self, rows: Array, value: Array
+    ) -> tuple[LocalBackend, tuple[Array, Array], Array]:
+        """A read-only table over these arrays, and what `arrays` and `firsts` are from then on."""
+        backend = LocalBackend(TableConfig(value.shape[1:], value.dtype), self._device)
         index = self._device.new_store(Layout((0,), value.dtype))
-        with index.lock.writing:
-            is_first = index.write(rows, None)
-        if len(index) == len(rows):
-            value = value if is_plain(value) else value.copy()
-            _local(table).share(rows, value, index)
-            return table, (rows, value), None
-        sums = self._sums()  # in the order of the index's slots
-        _local(table).share(sums.keys, self._like(sums.keys, sums.rows).value, index)
+        index.share_lock(backend.lock)
+        with backend.lock.writing:
+            is_first = index.run(index.plan_write(rows, None))
+            if len(index) == len(rows):
+                value = value if is_plain(value) else value.copy()
+                backend.store.share(rows, value, index)
+                return backend, (rows, value), None
+            sums = summed(self)  # in the order of the index's slots
+            backend.store.share(sums.keys, like(self, sums.keys, sums.rows).value, index)
         # The table's sums would go stale if the terms could still be changed.
-        return table, (rows, _read_only(value.copy())), self._device.xp.flatnonzero(is_first)
+        return backend, (rows, _read_only(value.copy())), self._device.xp.flatnonzero(is_first)
 
     def has_key(self, keys: Any) -> Any:
         """Whether each key is among the rows."""
-        return self._as_table().has_key(keys)
+        return scalar_or_array(self._backend.has(as_keys(keys, self._device)))
 
     def __contains__(self, key: Any) -> bool:
         """Whether one key is among the rows."""
-        return key in self._as_table()
+        return self._backend.contains(as_key(key))
 
     @on_its_device
     def index(self, keys: Any) -> Any:
         """Each key's first position in `rows`, or -1."""
-        slots = self._as_table()._store.find(as_keys(keys, self._device))
-        if self._firsts is not None:
-            slots = self._device.xp.where(slots < 0, -1, self._firsts[slots])
-        return _plain(slots)
+        slots = self._backend.find(as_keys(keys, self._device))
+        if (firsts := self._contents.firsts) is not None:
+            slots = self._device.xp.where(slots < 0, -1, firsts[slots])
+        return scalar_or_array(slots)
 
+    @on_its_device
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
         """As SparseTable.get."""
-        return self._apart_from(out).get(keys, default, out=out)
+        return _reads.get(self._apart_from(out), as_keys(keys, self._device), default, out)
 
+    @on_its_device
     def get_into(self, keys: Any, out: Any) -> Array:
         """As SparseTable.get_into."""
-        return self._apart_from(out).get_into(keys, out)
+        return _reads.get_into(self._apart_from(out), as_keys(keys, self._device), out)
 
-    def _apart_from(self, out: Any) -> SparseTable:
+    def _apart_from(self, out: Any) -> LocalBackend:
         """The table; or a copy, if filling `out` would change the rows that are being read."""
-        table, device = self._as_table(), self._device
+        backend, device = self._backend, self._device
         is_array = hasattr(out, "__dlpack__") and place_of(out) == device.name
         overlaps = is_array and device.may_overlap(device.asarray(out), self.value)
-        return table.copy() if overlaps else table
+        return copy_of(backend, device.name) if overlaps else backend
 
     @on_its_device
     def set(self, keys: Any, values: Any, *, casting: str = "same_kind") -> Any:
         """As SparseTable.set. Repeated rows are merged first, each at its first position."""
-        keys, table = as_keys(keys, self._device), self._as_table()
+        device, backend = self._device, self._backend
+        keys, layout = as_keys(keys, device), backend.config.layout
         _check_rows(keys, self._height)
-        values = as_rows(table._store, values, keys, table.dtype, "values", casting)
-        values = values.reshape(keys.shape + table.row_shape)
-        if self._device.may_overlap(values, self.value):
+        values = as_rows(device, layout, values, keys, layout.dtype, "values", casting)
+        if device.may_overlap(values, self.value):
             values = values.copy()
-        with table._store.lock.writing:
-            if _local(table).is_borrowed:
-                owned = table.copy()
-                is_new = owned.set(keys, values)
-                table._become(owned)
-            else:
-                is_new = table.set(keys, values)
-            self._arrays = self._firsts = None
-        return is_new
+        # Several threads may make the first set. Holding a write lock while taking the copy's
+        # could deadlock with a fork, which takes all locks in no fixed order.
+        with backend.frozen, uninterrupted():
+            backend = self._backend
+            own = copy_of(backend, device.name) if backend.is_mapped else backend
+            is_new = own.write(keys.reshape(-1), values).result
+            self._contents = _Contents(None, own)
+        return scalar_or_array(is_new.reshape(keys.shape))
+
+
+@on_its_device
+def summed(x: SelectedRows, sort: bool = False, dtype: np.dtype[Any] | None = None) -> Gradient:
+    """Each distinct row once, flat and widened. Integers are summed as `dtype`, if given."""
+    device, rows = get_device(x.device), matrix(x.value)
+    if dtype is not None and rows.dtype.kind in "iu":  # in which they may not wrap around
+        rows = cast(device, rows, widened(dtype), "value")
+    return device.reduce_by_key(Gradient(x.rows, rows), sort)
+
+
+def like(x: SelectedRows, rows: Array, flat: Array) -> SelectedRows:
+    """Other rows of the shape and height of `x`, rounded back if they were widened."""
+    dtype = x.dtype if flat.dtype == widened(x.dtype) else flat.dtype
+    value = flat.astype(dtype, copy=False).reshape(len(rows), *x.value.shape[1:])
+    return SelectedRows(rows, value, x.height)
 
 
 def euclidean_norm(device: Device, array: Array) -> float:
@@ -305,7 +316,8 @@ def joined(parts: Sequence[SelectedRows]) -> SelectedRows:
             )
     if len(parts) == 1:
         return first
-    join = first._device.xp.concatenate
-    with first._device.active():
+    device = get_device(first.device)
+    join = device.xp.concatenate
+    with device.active():
         rows, value = join([x.rows for x in parts]), join([x.value for x in parts])
     return SelectedRows(rows, value, first.height)

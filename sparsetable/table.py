@@ -2,40 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from copy import deepcopy
-from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import numpy as np
 
-from sparsetable import _snapshot
-from sparsetable._arrays import as_dtype, as_out, as_row_shape, as_rows, is_plain
-from sparsetable._checkpoint import tables
-from sparsetable._checkpoint.folder import PathLike
-from sparsetable._checkpoint.parts import stores_of
+from sparsetable import _reads
+from sparsetable._arrays import as_rows, scalar_or_array
+from sparsetable._backend.config import TableConfig
+from sparsetable._backend.interface import Backend, Outcome, copy_of
+from sparsetable._backend.local import LocalBackend
+from sparsetable._backend.snapshot import Snapshot
+from sparsetable._checkpoint.folder import Folder, PathLike
+from sparsetable._checkpoint.history import History
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._settings import Settings
-from sparsetable._store import CPU, get_device, on_its_device
-from sparsetable._store.base import (
-    MAX_ROWS,
-    Array,
-    Chunk,
-    Layout,
-    Store,
-    absent_error,
-    widened,
-)
-from sparsetable._store.whole import retry, whole
+from sparsetable._store import get_device, on_its_device
+from sparsetable._store.base import Array, widened
+from sparsetable._store.signals import uninterrupted
 from sparsetable.keys import as_key, as_keys
-
-if TYPE_CHECKING:
-    from sparsetable.selected_rows import SelectedRows
+from sparsetable.selected_rows import SelectedRows, summed
 
 
-def _plain(result: Array) -> Any:
-    """One key gives a Python scalar."""
-    return result if result.ndim else result.item()
+def _subscript(keys: Any) -> Any:
+    if type(keys) is tuple:
+        raise TypeError(
+            "a table is indexed by keys alone, not by key and column. Write table[[a, b]] for two "
+            "keys; to change part of a row, read the row, change it and set it."
+        )
+    return keys
 
 
 class SparseTable:
@@ -49,57 +43,73 @@ class SparseTable:
         dtype: bool, an integer, float16, bfloat16, float32, float64 or a complex type.
         device: where the rows live: "cpu", "cuda" or "cuda:N".
         capacity: rows to make room for at once.
-
-    Attributes:
-        metadata: the caller's JSON, as last saved or loaded; None at first.
     """
 
-    _store: Store
-    metadata: Any = None
-    _missing = "error"  # what `table[keys]` makes of an absent key
+    _backend: Backend
+    _history: History
+    __reversed__ = None  # Python would take the numbers below len(table) for keys
 
     def __init__(
         self, dim: Any, *, dtype: Any = "float32", device: Any = "cpu", capacity: int = 0
     ) -> None:
-        self._store = get_device(device).new_store(Layout(as_row_shape(dim), as_dtype(dtype)))
-        self._history = tables.History()
-        self.reserve(capacity)
+        self._attach(LocalBackend(TableConfig(dim, dtype), get_device(device)), History())
+        if whole_number("capacity", capacity):
+            self.reserve(capacity)
+
+    @classmethod
+    def from_backend(cls, backend: Backend, history: History | None = None) -> Self:
+        """A table over rows that exist already. :meta private:"""
+        table = cls.__new__(cls)
+        cls._attach(table, backend, history or History())
+        return table
+
+    def _attach(self, backend: Backend, history: History) -> None:
+        self._backend, self._history = backend, history
 
     # ---- What the table is
 
     @property
     def dim(self) -> int | tuple[int, ...]:
         """The width of a row, or its shape if it has other than one axis."""
-        return self.row_shape[0] if len(self.row_shape) == 1 else self.row_shape
+        return self._backend.config.dim
 
     @property
     def row_shape(self) -> tuple[int, ...]:
         """The shape of one row."""
-        return self._store.layout.shape
+        return self._backend.config.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
         """The dtype that rows are stored in."""
-        return self._store.layout.dtype
+        return self._backend.config.dtype
 
     @property
     def device(self) -> str:
         """Where the rows live: "cpu" or "cuda:N"."""
-        return self._store.device.name
+        return self._backend.device.name
 
     @property
     def capacity(self) -> int:
         """The rows that there is room for now."""
-        return self._store.capacity
+        return self._backend.stats().capacity
 
     @property
     def nbytes(self) -> int:
         """The memory held: rows, keys, the index and any state."""
-        return sum(store.nbytes for store in self._stores().values())
+        return self._backend.stats().nbytes
+
+    @property
+    def metadata(self) -> Any:
+        """The caller's JSON, as last saved or loaded; None at first. It can be assigned."""
+        return self._history.metadata
+
+    @metadata.setter
+    def metadata(self, metadata: Any) -> None:
+        self._history.metadata = metadata
 
     def __len__(self) -> int:
         """The number of rows."""
-        return len(self._store)
+        return len(self._backend)
 
     def __repr__(self) -> str:
         details = ", ".join(f"{name}={value}" for name, value in self._details().items())
@@ -114,92 +124,49 @@ class SparseTable:
         """Whether one key has a row."""
         if type(key) is not int or not -(2**63) <= key < 2**63:
             key = as_key(key)
-        return self._store.contains(key)
+        return self._backend.contains(key)
 
     def has_key(self, keys: Any) -> Any:
         """Whether each key has a row."""
-        return _plain(self._store.has(as_keys(keys, self._store.device)))
+        return scalar_or_array(self._backend.has(as_keys(keys, self._backend.device)))
 
     def index(self, keys: Any) -> Any:
         """Each key's position in `keys()`, or -1. Positions hold until a row is removed."""
-        return _plain(self._store.find(as_keys(keys, self._store.device)))
+        return scalar_or_array(self._backend.find(as_keys(keys, self._backend.device)))
 
     def __getitem__(self, keys: Any) -> Array:
         """The rows, of shape keys.shape + row_shape. KeyError names the absent keys."""
-        return self._store.read(as_keys(keys, self._store.device), self._missing)
+        backend = self._backend
+        keys = as_keys(_subscript(keys) if type(keys) is tuple else keys, backend.device)
+        return backend.read(keys, backend.config.missing)
 
     @on_its_device
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
         """The keys' rows, with `default` (broadcast; None is zeros) for absent keys."""
-        store, keys = self._store, as_keys(keys, self._store.device)
-        if default is None:
-            return self._read(keys, "zeros", out)
-        rows = as_rows(store, default, keys, store.layout.read_dtype, "default").copy()
-        rows = store.read(keys, "keep", rows.reshape(keys.shape + self.row_shape))
-        if out is None:
-            return rows
-        as_out(store.device, out, rows.dtype, rows.shape)[...] = rows
-        return out
+        return _reads.get(self._backend, as_keys(keys, self._backend.device), default, out)
 
     @on_its_device
     def get_into(self, keys: Any, out: Any) -> Array:
         """Fill `out` where keys have rows, leave the rest alone, and return the absent keys."""
-        keys = as_keys(keys, self._store.device).copy()  # they may lie inside `out`
-        found = self._store.device.xp.empty(keys.shape, bool)
-        self._read_into(keys, "keep", out, found)
-        if self._store.layout.padding_key is not None:
-            found |= keys == self._store.layout.padding_key
-        return keys[~found]
-
-    @on_its_device
-    def _read(self, keys: Array, missing: str, out: Any) -> Array:
-        if out is None:
-            return self._store.read(keys, missing)
-        self._read_into(keys, missing, out, None)
-        return out
-
-    def _read_into(self, keys: Array, missing: str, out: Any, found: Array | None) -> None:
-        store = self._store
-        target = as_out(store.device, out, store.layout.read_dtype, keys.shape + self.row_shape)
-        direct = is_plain(target) and missing != "error"
-        if direct and not store.device.may_overlap(keys, target):
-            store.read(keys, missing, target, found)
-        else:
-            rows = target.copy() if missing == "keep" else None
-            target[...] = store.read(keys, missing, rows, found)
+        return _reads.get_into(self._backend, as_keys(keys, self._backend.device), out)
 
     def keys(self) -> Array:
         """Every key: in order of insertion until something is erased, then in some fixed order."""
-        return _snapshot.copies(self._store, "keys")["keys"]
+        return self._backend.export(["keys"])["keys"]
 
     def values(self) -> Array:
         """Every row as it is stored, in the order of `keys()`."""
-        return _snapshot.copies(self._store, "values")["values"]
+        return self._backend.export(["values"])["values"]
 
     def iter_batches(self, size: int = 65_536) -> Iterator[tuple[Array, Array]]:
         """Yield (keys, rows) for up to `size` rows at a time, in the order of `keys()`."""
-        chunks = self._chunks(("keys", "values"), whole_number("size", size, 1))
+        chunks = self._backend.scan(("keys", "values"), whole_number("size", size, 1))
         return ((chunk["keys"], chunk["values"]) for chunk in chunks)
 
     def __iter__(self) -> Iterator[int]:
         """The keys, as Python integers, in the order of `keys()`."""
-        for chunk in self._chunks(("keys",), 4096):
+        for chunk in self._backend.scan(("keys",), 4096):
             yield from chunk["keys"].tolist()
-
-    def _chunks(self, names: tuple[str, ...], size: int) -> Iterator[Chunk]:
-        """Copies of the rows that there are now. The lock is not held between them."""
-        store = self._store
-        with store.lock.reading:
-            rows, removals = len(store), store.removals
-        for start in range(0, rows, size):
-            with store.lock.reading:
-                if store.removals != removals:
-                    raise RuntimeError(
-                        "rows were removed during iteration; iterate over table.keys() instead"
-                    )
-                chunk = next(store.export(names, min(size, rows - start), start))
-                chunk = {name: column.copy() for name, column in chunk.items()}
-            yield chunk
 
     # ---- Writing
 
@@ -210,80 +177,61 @@ class SparseTable:
         Returns `is_new`, true at the first occurrence of each key that had no row.
         `casting="no"` refuses values of any dtype but the table's.
         """
-        store, keys = self._store, as_keys(keys, self._store.device)
-        rows = as_rows(store, values, keys, store.layout.dtype, "values", casting)
-        return _plain(self._write(keys.reshape(-1), rows).reshape(keys.shape))
+        backend, layout = self._backend, self._backend.config.layout
+        keys = as_keys(keys, backend.device)
+        rows = as_rows(backend.device, layout, values, keys, layout.dtype, "values", casting)
+        is_new = self._write(backend.write, keys.reshape(-1), rows)
+        return scalar_or_array(is_new.reshape(keys.shape))
 
     def __setitem__(self, keys: Any, values: Any) -> None:
         """As `set`."""
-        self.set(keys, values)
+        self.set(_subscript(keys), values)
 
     @on_its_device
     def add(self, keys: Any, values: Any) -> None:
         """Add to rows. A repeated key gets the sum of its values; an absent row starts at zero."""
-        store, keys = self._store, as_keys(keys, self._store.device)
-        self._add(keys.reshape(-1), as_rows(store, values, keys, widened(self.dtype), "values"))
+        backend, layout = self._backend, self._backend.config.layout
+        keys = as_keys(keys, backend.device)
+        rows = as_rows(backend.device, layout, values, keys, widened(layout.dtype), "values")
+        self._write(backend.add, keys.reshape(-1), rows)
 
     def erase(self, keys: Any) -> int:
         """Remove the rows that these keys have, and return how many went."""
-        keys = as_keys(keys, self._store.device).reshape(-1)
-        with self._store.lock.writing:
-            return self._erase(keys)
+        return int(self._backend.erase(as_keys(keys, self._backend.device).reshape(-1)).result)
 
     def __delitem__(self, keys: Any) -> None:
         """As `erase`, but an absent key raises KeyError."""
-        keys = as_keys(keys, self._store.device).reshape(-1)
-        with self._store.lock.writing:
-            if not (found := self._store.has(keys)).all():
-                raise absent_error(keys[~found].tolist())
-            self._erase(keys)
+        keys = as_keys(_subscript(keys), self._backend.device)
+        self._backend.erase(keys.reshape(-1), must_exist=True)
 
-    def _write(self, keys: Array, rows: Array | None) -> Array:
-        with self._store.lock.writing:
-            return self._store.write(keys, rows)
-
-    def _add(self, keys: Array, rows: Array) -> None:
-        with self._store.lock.writing:
-            self._store.add(keys, rows)
-
-    def _erase(self, keys: Array) -> int:
-        return len(self._store.erase(keys))
+    def _write(self, write: Callable[..., Outcome], keys: Array, rows: Array | None) -> Array:
+        return write(keys, rows).result
 
     def reserve(self, n: int) -> None:
         """Make room for `n` rows in all."""
-        n = whole_number("capacity", n, 0, MAX_ROWS)
-        with self._store.lock.writing:
-            self._store.reserve(n)
+        self._backend.reserve(whole_number("capacity", n))
 
     def shrink(self) -> None:
         """Give back the memory that the present rows do not need."""
-        with self._store.lock.writing:
-            for store in self._stores().values():
-                store.shrink()
+        self._backend.shrink()
 
     def clear(self) -> None:
         """Remove every row, and give back its memory."""
-        with self._store.lock.writing:
-            for step in [store.clear for store in self._stores().values()]:
-                retry(step)
+        self._backend.clear()
 
     # ---- SelectedRows
 
     def to_selected_rows(self, height: int | None = None) -> SelectedRows:
         """A copy of the keys and their rows."""
-        from sparsetable.selected_rows import SelectedRows  # which is built on this class
-
-        copies = _snapshot.copies(self._store, "keys", "values")
+        copies = self._backend.export(["keys", "values"])
         return SelectedRows(copies["keys"], copies["values"], height)
 
     @classmethod
     def from_selected_rows(cls, rows: SelectedRows, **settings: Any) -> Self:
         """A table that holds `rows`, with repeats added. `settings` go to the constructor."""
-        from sparsetable.selected_rows import SelectedRows
-
         shape = instance_of("rows", rows, SelectedRows).value.shape[1:]
         table = cls(shape, **{"dtype": rows.dtype, "device": rows.device, **settings})
-        sums = rows._sums(dtype=table.dtype)
+        sums = summed(rows, dtype=table.dtype)
         table.set(sums.keys, sums.rows.reshape(len(sums.keys), *shape))
         return table
 
@@ -311,53 +259,32 @@ class SparseTable:
                 saves as it is.
             overwrite: replace a checkpoint that this table neither wrote nor came from.
         """
-        tables.save(self, path, metadata, incremental=incremental, state=state, overwrite=overwrite)
+        options = {"incremental": incremental, "state": state, "overwrite": overwrite}
+        self._history.save(self._backend, Folder.at(path), metadata, **options)
 
     def refresh(self) -> bool:
         """Bring a loaded, unchanged table up to its folder's newest state; False if it was there.
 
         Each call by another thread sees the old state or the new one. An error leaves the old.
         """
-        return tables.refresh(self)
+        return self._history.refresh(self._backend)
 
-    # ---- Copies. A table is its settings, which are plain JSON, and the columns of its stores.
-
-    def _settings(self) -> Settings:
-        return {"kind": "SparseTable", "shape": list(self.row_shape), "dtype": self.dtype.name}
-
-    def _stores(self) -> dict[str, Store]:
-        """By name. The lock of the first guards them all."""
-        return {"rows": self._store}
-
-    def _configure(self, settings: Settings, device: Any) -> None:
-        """Become an empty table with these settings."""
-        SparseTable.__init__(self, settings["shape"], dtype=settings["dtype"], device=device)
-
-    def _take_settings(self, other: Self) -> None:
-        """Take over all but the rows and the callbacks, from a table that is then dropped."""
-        self.metadata = other.metadata
-
-    def _become(self, other: Self) -> None:
-        """Take over the rows and settings of a table of the same dim, dtype and device, at once."""
-        ours, theirs = stores_of(self), stores_of(other)
-        swaps = [partial(store.swap, theirs[name]) for name, store in ours.items()]
-        with self._store.lock.writing:
-            whole(ours["rows"], *swaps, partial(self._take_settings, other))
-
-    def _move(self, device: Any) -> None:
-        """`to`, in place. No other thread may be using the table."""
-        vars(self).update(vars(self.to(device)))
+    # ---- Copies
 
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its settings and state."""
-        copy = object.__new__(type(self))
-        with self._store.lock.frozen:
-            vars(copy).update(vars(self))
-            copy._configure(self._settings(), device)
-            copy.metadata, copy._history = deepcopy(self.metadata), tables.inherited(self)
-            for name, target in copy._stores().items():
-                _snapshot.transfer(self._stores()[name], target)
-        return copy
+        backend = copy_of(self._backend, str(device))
+        twin = self.from_backend(backend, self._history.for_copy(self._backend))
+        for name in vars(self).keys() - vars(twin).keys():  # callbacks, and what a subclass added
+            setattr(twin, name, getattr(self, name))
+        return twin
+
+    def move(self, device: Any) -> None:
+        """`to`, in place. No other thread may be using the table. :meta private:"""
+        backend = copy_of(self._backend, str(device))
+        if optimizer := self._backend.config.optimizer:  # whoever holds it still controls the table
+            backend.configure(optimizer=optimizer)
+        self._attach(backend, self._history.for_copy(self._backend))
 
     def copy(self) -> Self:
         """An independent table with the same rows, settings and state."""
@@ -369,24 +296,12 @@ class SparseTable:
         return self.copy()
 
     def __getstate__(self) -> dict[str, Any]:
-        with self._store.lock.frozen:
-            stores = {
-                part: _snapshot.copies(s, *s.columns, device=CPU)
-                for part, s in self._stores().items()
-            }
-            settings = self._settings()
-        return {
-            "version": _snapshot.VERSION,
-            "device": self.device,
-            "settings": settings,
-            "stores": stores,
-            "metadata": self.metadata,
-        }
+        with self._backend.frozen, uninterrupted():
+            state = self._backend.snapshot().to_state()
+        return {**state, "device": self.device, "metadata": self.metadata}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state["version"] > _snapshot.VERSION:
-            raise ValueError("this table was stored by a newer sparsetable; upgrade to open it")
-        self._configure(state["settings"], state["device"])
-        self.metadata = state.get("metadata")
-        for part, store in self._stores().items():
-            _snapshot.restore(store, state["stores"][part])
+        snapshot = Snapshot.from_state(state)
+        backend = LocalBackend(snapshot.config, get_device(state["device"]))
+        backend.restore(snapshot)
+        self._attach(backend, History(metadata=state.get("metadata")))

@@ -1,4 +1,5 @@
 import secrets
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +15,8 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+# A shell starts a background job with SIGINT ignored, and some tests press Ctrl-C.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture
@@ -51,9 +54,9 @@ def new_sharded(cluster, idle_actors, monkeypatch):
 
     in_use = {}
 
-    def start(plan, shard):
-        name = plan.table_names[shard]
-        arguments = plan.id, name, plan.trainers, plan.threads
+    def start(spec, shard):
+        name = spec.table_names[shard]
+        arguments = spec.id, name, spec.trainers, spec.threads
         if idle_actors:
             in_use[name] = idle_actors.pop()
             ray.get(in_use[name].__ray_call__.remote(lambda shard: shard.__init__(*arguments)))

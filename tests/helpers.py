@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import sparsetable as st
+from sparsetable._backend.local import LocalBackend
 
 ROOT = Path(__file__).parent.parent
 EDGE_KEYS = [0, -1, -2, 1, 2**63 - 1, -(2**63), 2**32, -(2**32)]
@@ -39,6 +40,10 @@ def outside_data(name):
     if not path.exists():
         pytest.skip(f"needs {name}, in the folder that SPARSETABLE_DATA names")
     return path
+
+
+def is_undivided(table):
+    return isinstance(table._backend, LocalBackend)
 
 
 def contents(table):

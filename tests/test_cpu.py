@@ -1,5 +1,6 @@
 """What the CPU store alone promises: the same bits everywhere, its memory, and failing cleanly."""
 
+import os
 import sys
 
 import numpy as np
@@ -8,7 +9,10 @@ import torch
 import xxhash
 
 import sparsetable as st
+from sparsetable._backend.routing import RoutedBatch, Routing
+from sparsetable._store.base import Gradient
 from sparsetable._store.cpu import runtime
+from sparsetable._store.cpu.threads import OPENMP
 from tests.helpers import FLOAT_DTYPES, OPTIMIZERS, contents, run_python, train
 
 
@@ -75,9 +79,11 @@ def test_same_bits_when_the_caller_flushes_subnormals():
 def test_rounding_to_half_precision_matches_numpy(dtype, width):
     values = (np.arange(2**20, dtype=np.uint32) << 12).view(np.float32).reshape(-1, width)
     table = st.SparseTable(width, dtype=dtype)
-    table.add(np.arange(len(values)), values)
     with np.errstate(all="ignore"):
         expected = values.astype(dtype).astype(np.float32)
+    overflows = np.isinf(expected) & np.isfinite(values)  # which `add` refuses
+    values[overflows] = expected[overflows]
+    table.add(np.arange(len(values)), values)
     np.testing.assert_array_equal(table.values().astype(np.float32), expected)
 
 
@@ -197,13 +203,13 @@ def test_an_erased_key_leaves_no_trace_in_the_stored_index():
     table = st.SparseTable(1)
     table[np.arange(5000)] = 0
     table.erase(np.arange(1, 5000))
-    hashes = table._store.export_index()[0].view(np.uint64)[:, :5]
+    hashes = table._backend.store.export_index()[0].view(np.uint64)[:, :5]
     assert np.count_nonzero(hashes) == 1
 
 
 def live_index(table):
     """Its seed, and its number of homes."""
-    buckets, numbers = table._store._index(0)
+    buckets, numbers = table._backend.store._index(0)
     return numbers["seed"], memoryview(buckets).nbytes // 64 - 64
 
 
@@ -267,3 +273,67 @@ def test_it_needs_no_framework():
 def test_a_bad_thread_count_is_refused(count, error):
     with pytest.raises(error, match="thread count"):
         st.set_num_threads(count)
+
+
+@pytest.mark.skipif(not OPENMP or sys.platform != "linux", reason="needs OpenMP on Linux")
+@pytest.mark.parametrize("first", ["numpy", "torch"])
+@pytest.mark.parametrize(
+    "binding", [{"OMP_PROC_BIND": "close"}, {"OMP_PLACES": "threads"}], ids=str
+)
+def test_binding_threads_to_cores_does_not_lower_their_number(binding, first):
+    code = f"import {first}, sparsetable as st; print(st.get_num_threads())"
+    if run_python(code, OMP_NUM_THREADS="2") != "2\n":
+        pytest.skip("needs two CPUs")
+    assert run_python(code, OMP_NUM_THREADS="2", **binding) == "2\n"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_the_threads_are_no_more_than_the_cpus_that_are_allowed():
+    code = """
+        import os
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import sparsetable as st
+        print(st.get_num_threads())
+    """
+    assert run_python(code, OMP_NUM_THREADS="2", OMP_PROC_BIND="close") == "1\n"
+
+
+def every_kernel():
+    """A digest of calls that reach each kernel, in batches large enough to be shared out."""
+    rng, digest = np.random.default_rng(0), xxhash.xxh3_64()
+    for dtype in "float16", "float64":
+        table = st.EmbeddingTable(3, optimizer=st.optim.Adam(), dtype=dtype, seed=0)
+        for size in 1000, 400_000, 400_000:  # the index grows a little at a time, then in parallel
+            keys, rows = rng.integers(0, 2**21, size), rng.random((size, 3))
+            results = [table[keys], table.pool(keys.reshape(-1, 4)), table.index(keys)]
+            table.update(keys, rows)
+            table.update_pooled(keys.reshape(-1, 4), rows[::4], mode="max")
+            table.set(keys + 1, rows)
+            table.add(keys + 2, rows)
+        table.erase(keys)
+        table.max_rows = 100_000
+        table.shrink()
+        batch = RoutedBatch(keys, Routing(3))
+        results += [batch.sums(Gradient(keys, rows))[0], st.SelectedRows(keys, rows).merge().value]
+        for result in *results, *st.ops.split_ids(keys, 2), *contents(table.copy()).values():
+            digest.update(result)
+    return digest.hexdigest()
+
+
+@pytest.mark.measures_memory  # sanitizers make stack frames larger
+@pytest.mark.parametrize("name", runtime.usable_instruction_sets())
+def test_every_kernel_runs_on_a_stack_of_128_kib(name):
+    code = """
+        import threading
+        from tests.test_cpu import every_kernel, st
+
+        def main():
+            for count in 1, 64:
+                st.set_num_threads(count)
+                print(every_kernel())
+
+        threading.stack_size(128 << 10)
+        threading.Thread(target=main).start()
+    """
+    printed = run_python(code, OMP_STACKSIZE="128K", SPARSETABLE_ISA=name)
+    assert printed.split() == [every_kernel()] * 2

@@ -13,7 +13,7 @@ import sparsetable as st
 
 def taken(keys):
     table = st.SparseTable(1)
-    table[keys] = 0
+    table.set(keys, 0)
     return table.keys()[table.index(keys)].tolist()
 
 
@@ -192,3 +192,29 @@ def test_each_column_has_its_own_salt_and_dtype():
 def test_hash_keys_refuses_what_has_no_one_spelling(values):
     with pytest.raises(TypeError, match="strings, bytes or integers"):
         st.hash_keys(values)
+
+
+@pytest.mark.parametrize("buffer", [bytearray, memoryview, lambda text: memoryview(text * 2)[:3]])
+def test_a_buffer_of_bytes_has_the_key_of_its_bytes(buffer):
+    forms = [
+        lambda text: text(b"abc"),
+        lambda text: [text(b"abc"), text(b"123")],
+        lambda text: ["x", 5, text(b"abc")],
+        lambda text: (text(b"abc"), "x"),
+        lambda text: [[text(b"abc"), text(b"def")], ["x", text(b"ghi")]],
+        lambda text: pd.Series([text(b"abc"), text(b"def")]),
+    ]
+    for form in forms:
+        assert st.hash_keys(form(buffer)).tolist() == st.hash_keys(form(bytes)).tolist()
+    for salt in forms[:2]:
+        salted = st.hash_keys([[1, 2]], salt=salt(buffer))
+        assert salted.tolist() == st.hash_keys([[1, 2]], salt=salt(bytes)).tolist()
+    for form in forms[:2]:
+        with pytest.raises(TypeError, match="hash_keys"):
+            taken(form(buffer))
+
+
+def test_a_memoryview_of_integers_is_still_an_array():
+    keys = np.array([3, 1, 2])
+    assert st.hash_keys(memoryview(keys)).tolist() == st.hash_keys(keys).tolist()
+    assert taken(memoryview(keys)) == [3, 1, 2]

@@ -1,274 +1,173 @@
-"""A save as one transaction on a folder: lock it, let the parts write, commit, and tidy up."""
+"""A folder and its files. Every call that a checkpoint makes to the file system is here."""
 
+import errno
 import fcntl
 import os
-import secrets
-import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
+import re
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Self, TypeAlias
 
-from sparsetable._checkpoint.manifest import (
-    MANIFEST,
-    OUR_NAME,
-    CheckpointError,
-    ForeignFileError,
-    Manifest,
-    Part,
-    Save,
-    encode,
-    read_manifest,
-)
-from sparsetable._checkpoint.npy import write_all
-from sparsetable._store.signals import interruptible
+from sparsetable._store.cpu.buffer import map_file
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
-LOCK = ".sparsetable.lock"
-_DRAFT = "manifest.tmp"
-MAX_DELTAS = 256  # every save rewrites the list of them
-
-_held: set[tuple[int, int, Path]] = set()  # (process, thread, folder)
+# What Lustre, FUSE and some network mounts answer to a lock, or to the sync of a folder.
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 
 
-class CheckpointExistsError(CheckpointError, FileExistsError):
-    """A save would replace another table's checkpoint."""
-
-
-def _token() -> str:
-    return secrets.token_hex(8)
-
-
-@dataclass
-class Lineage:
-    """Tells the checkpoints that a table wrote or came from."""
-
-    writer: str = field(default_factory=_token)
-    origins: set[str] = field(default_factory=set)  # their ids
-    last_saved: str | None = None
-
-    def owns(self, manifest: Manifest) -> bool:
-        return manifest.writer == self.writer or manifest.id in self.origins
-
-
-@dataclass(frozen=True)
-class Order:
-    """What each part is to write."""
-
-    folder: Path
-    id: str
-    state: bool
-    replaces: str | None  # the id that the folder has now
-    is_delta: bool
-
-    def in_full(self) -> Self:
-        return replace(self, is_delta=False)
-
-    @property
-    def prefix(self) -> str:
-        return f"st-{self.id}-"
-
-
-class Saving:
-    """Holds a folder's lock. Unless `commit` succeeds, the folder is left as it was.
-
-    Use it under `signals.uninterrupted`, so that no KeyboardInterrupt lands in its own cleaning up.
-    """
-
-    order: Order
-    previous: Manifest | None
-    _draft: str | None = None  # the new manifest, once it is ready to be renamed
-
-    def __init__(
-        self,
-        path: PathLike,
-        lineage: Lineage,
-        *,
-        incremental: bool = False,
-        state: bool = True,
-        overwrite: bool = False,
-    ) -> None:
-        self._folder, self._lineage = Path(path).absolute(), lineage
-        self._incremental, self._state, self._overwrite = incremental, bool(state), overwrite
-
-    def __enter__(self) -> Self:
-        _make(self._folder)
-        self._lock = _FolderLock(self._folder)
-        try:
-            self._lock.acquire()
-            self.previous = previous = self._claim()
-            is_delta = self._incremental and previous is not None and self._extends(previous)
-            self.order = Order(
-                self._folder, _token(), self._state, previous.id if previous else None, is_delta
-            )
-            if previous is None:  # marks the files of a first save as unfinished, not orphaned
-                (self._folder / f"{self.order.prefix}{_DRAFT}").touch()
-        except BaseException:
-            self._lock.release()
-            raise
-        return self
-
-    def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        try:
-            self._tidy()  # not in line: its closure would be allocated before the `try`
-        finally:
-            self._lock.release()
-
-    def _tidy(self) -> None:
-        with suppress(OSError):  # whatever stays, the next save removes
-            if not self.is_committed:
-                _remove(self._folder, lambda name: name.startswith(self.order.prefix))
-
-    @property
-    def is_committed(self) -> bool:
-        # Only the folder can say whether a rename that raised took place.
-        return self._draft is not None and not os.path.exists(self._draft)
-
-    def _claim(self) -> Manifest | None:
-        """The checkpoint that is there, if it may be replaced and can be read."""
-        previous = None
-        if os.path.lexists(self._folder / MANIFEST):
-            try:
-                previous = read_manifest(self._folder)
-            except ForeignFileError:
-                raise
-            except CheckpointError as error:
-                if self._overwrite:
-                    return None
-                raise CheckpointError(f"{error} Or replace it, with overwrite=True.") from None
-            if not (self._overwrite or self._lineage.owns(previous)):
-                raise CheckpointExistsError(
-                    f"{self._folder} holds a checkpoint that this table neither wrote nor came "
-                    "from. Resume from it with sparsetable.load, or replace it with overwrite=True."
-                )
-        elif not self._overwrite and self._has_orphans():
-            raise CheckpointExistsError(
-                f"{self._folder} holds a checkpoint's rows, but its {MANIFEST} is missing. "
-                "Restore that from a copy, or replace the checkpoint with overwrite=True."
-            )
-        _sweep(self._folder, previous)  # what a killed save left may be filling the disk
-        return previous
-
-    def _has_orphans(self) -> bool:
-        """Whether there are files that another table committed."""
-        names = set(filter(OUR_NAME.fullmatch, os.listdir(self._folder)))
-        ids = {name.split("-")[1] for name in names}
-        finished = {id for id in ids if f"st-{id}-{_DRAFT}" not in names}
-        return bool(finished) and not finished & {self._lineage.last_saved, *self._lineage.origins}
-
-    def _extends(self, previous: Manifest) -> bool:
-        base, *deltas = previous.saves
-        outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) >= base.size
-        return previous.state == self._state and not outgrown and _has_files(previous)
-
-    def commit(
-        self, order: Order, settings: dict[str, Any], metadata: Any, parts: list[Part]
-    ) -> Manifest:
-        """Make the parts that were written to `order` the folder's newest state."""
-        if not order.state and "optimizer" in settings:
-            settings = {**settings, "optimizer": None}
-        earlier = self.previous.saves if self.previous and order.is_delta else []
-        saves = [*earlier, Save(order.id, parts)]
-        manifest = Manifest(
-            self._folder, self._lineage.writer, order.state, settings, metadata, saves
+def local_path(path: PathLike) -> Path:
+    """The file that a user means, whatever the working folder is later."""
+    if re.match(r"[A-Za-z][\w+.-]+:/", text := os.fspath(path)):  # a Path drops one slash
+        raise ValueError(
+            f"{text} is a URL, and only local paths are supported. Use a mounted folder, or a "
+            "local one that you then copy."
         )
-        self.publish(manifest)
-        self._lineage.last_saved = order.id
-        return manifest
-
-    def publish(self, manifest: Manifest) -> None:
-        draft = self._folder / f"{self.order.prefix}{_DRAFT}"
-        with FileIO(draft, "w") as file:
-            write_all(file.fileno(), encode(manifest))
-            os.fsync(file.fileno())
-        _sync(self._folder)
-        self._draft = str(draft)
-        os.replace(draft, manifest.path)
-        _sweep(self._folder, manifest)
+    return Path(os.path.expanduser(text)).absolute()
 
 
-def _has_files(manifest: Manifest) -> bool:
-    try:
-        return all((manifest.folder / f.name).stat().st_size == f.size for f in manifest.files())
-    except FileNotFoundError:
-        return False
+class File(AbstractContextManager["File"]):
+    """An open file. It outlives its name."""
+
+    def __init__(self, path: Path, mode: str) -> None:
+        self._file = FileIO(path, mode)
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    def read_into(self, data: memoryview, at: int) -> bool:
+        """False if the file ends first."""
+        while data:
+            if not (count := os.preadv(self._file.fileno(), [data], at)):
+                return False
+            data, at = data[count:], at + count
+        return True
+
+    def map(self) -> memoryview:
+        return map_file(self._file.fileno(), self.size)
+
+    def write(self, data: bytes | memoryview) -> None:
+        while data:
+            data = data[os.write(self._file.fileno(), data) :]
+
+    def start_sync(self, at: int, size: int) -> None:
+        """Start the disk on these bytes now, so that little is left for `sync` to wait for."""
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), at, size, os.POSIX_FADV_DONTNEED)
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
 
 
-def _make(folder: Path) -> None:
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in new:
-        _sync(path.parent)
+class LockFile:
+    """Makes processes take turns. The lock is on a file, as network file systems need."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file: FileIO | None = None
+
+    def try_acquire(self) -> bool:
+        """True also where the file system has no locks."""
+        file = FileIO(self._path, "a")
+        try:
+            with suppress(FileNotFoundError):  # the saver before has removed it
+                if _lock(file) and os.path.samestat(os.fstat(file.fileno()), os.stat(self._path)):
+                    self._file = file
+        finally:
+            if self._file is None:
+                _unlock(file)
+        return self._file is not None
+
+    def release(self) -> None:
+        if self._file is not None:
+            try:
+                self._path.unlink(missing_ok=True)
+            finally:
+                _unlock(self._file)
 
 
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sweep(folder: Path, manifest: Manifest | None) -> None:
-    """Make sure that `manifest` is on disk, and remove the files of ours that it does not list."""
-    _sync(folder)
-    needed = {file.name for file in manifest.files()} if manifest else set()
-    _remove(folder, lambda name: name not in needed)
-
-
-def _remove(folder: Path, chosen: Callable[[str], bool]) -> None:
-    for name in sorted(os.listdir(folder)):  # a draft goes after the files that it marks
-        if chosen(name) and OUR_NAME.fullmatch(name):
-            with suppress(OSError):  # the next save tries again
-                os.unlink(folder / name)
-
-
-def _is_locked(file: FileIO) -> bool:
+def _lock(file: FileIO) -> bool:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return False
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:
+            raise
     return True
 
 
-class _FolderLock:
-    """Makes savers take turns. The lock is on a file, as network file systems need."""
+def _unlock(file: FileIO) -> None:
+    with file, suppress(OSError):
+        fcntl.flock(file, fcntl.LOCK_UN)  # a forked child keeps the file open
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / LOCK
-        self._holder = os.getpid(), threading.get_ident(), folder.resolve()
-        self._file: FileIO | None = None
-        self._is_ours = False
-        if self._holder in _held:  # in a signal handler, which would wait for ever
-            raise CheckpointError(f"this thread is in the middle of a save to {folder}")
 
-    def acquire(self) -> None:
-        _held.add(self._holder)
-        while not self._is_ours:
-            self._close()
-            self._file = FileIO(self._path, "a")
-            while not _is_locked(self._file):
-                with interruptible():
-                    time.sleep(0.01)  # some libraries keep signals from ending a wait in flock
-            with suppress(FileNotFoundError):  # the saver before removed it
-                self._is_ours = os.path.samestat(os.fstat(self._file.fileno()), os.stat(self._path))
+@dataclass(frozen=True)
+class Folder:
+    path: Path
 
-    def release(self) -> None:
-        """Also after an `acquire` that raised."""
-        _held.discard(self._holder)
+    @classmethod
+    def at(cls, path: PathLike) -> Self:
+        return cls(local_path(path))
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    def resolved(self) -> Self:
+        """The folder that a symbolic link leads to now."""
+        return type(self)(self.path.resolve())
+
+    def exists(self) -> bool:
+        return self.path.is_dir()
+
+    def names(self) -> list[str]:
+        return sorted(os.listdir(self.path))
+
+    def has(self, name: str) -> bool:
+        return os.path.lexists(self.path / name)
+
+    def size_of(self, name: str) -> int | None:
         try:
-            if self._is_ours:
-                self._path.unlink(missing_ok=True)
-        finally:
-            self._close()
+            return (self.path / name).stat().st_size
+        except FileNotFoundError:
+            return None
 
-    def _close(self) -> None:
-        if self._file is not None and not self._file.closed:
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_UN)  # a forked child keeps the file open
-            finally:
-                self._file.close()
+    def read(self, name: str) -> bytes:
+        return (self.path / name).read_bytes()
+
+    def open(self, name: str, mode: str = "r") -> File:
+        return File(self.path / name, mode)
+
+    def lock(self, name: str) -> LockFile:
+        return LockFile(self.path / name)
+
+    def make(self) -> None:
+        new = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        for path in new:
+            Folder(path.parent).sync()
+
+    def rename(self, name: str, to: str) -> None:
+        os.replace(self.path / name, self.path / to)
+
+    def remove(self, name: str) -> None:
+        os.unlink(self.path / name)
+
+    def sync(self) -> None:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+        finally:
+            os.close(descriptor)

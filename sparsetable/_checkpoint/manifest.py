@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from sparsetable._checkpoint.folder import Folder
 from sparsetable._checks import instance_of, whole_number
 
 FORMAT, VERSION = "sparsetable", 1
@@ -38,7 +39,9 @@ def damaged(path: Path, fault: str | None) -> CheckpointError:
 
 
 @dataclass(frozen=True)
-class File:
+class Entry:
+    """A file, as the manifest lists it."""
+
     name: str
     rows: int
     size: int
@@ -50,9 +53,9 @@ class Piece:
     """What one part wrote of one store. No file is written for nothing."""
 
     total: int  # the rows that the store had, written or not
-    columns: dict[str, File]
-    erased: File | None = None
-    index: File | None = None
+    columns: dict[str, Entry]
+    erased: Entry | None = None
+    index: Entry | None = None
     index_settings: dict[str, int] | None = None
 
     @property
@@ -75,7 +78,7 @@ class Save:
         for part in self.parts:
             yield from part.stores.items()
 
-    def files(self) -> Iterator[File]:
+    def files(self) -> Iterator[Entry]:
         """Those that hold the table, which an index does not."""
         for _, piece in self.pieces():
             yield from filter(None, (*piece.columns.values(), piece.erased))
@@ -87,7 +90,7 @@ class Save:
 
 @dataclass(frozen=True)
 class Manifest:
-    folder: Path
+    folder: Folder
     writer: str
     state: bool
     settings: dict[str, Any]
@@ -100,13 +103,16 @@ class Manifest:
 
     @property
     def path(self) -> Path:
-        return self.folder / MANIFEST
+        return self.folder.path / MANIFEST
 
-    def indexes(self) -> list[File]:
+    def indexes(self) -> list[Entry]:
         return [piece.index for save in self.saves for _, piece in save.pieces() if piece.index]
 
-    def files(self) -> list[File]:
+    def files(self) -> list[Entry]:
         return [file for save in self.saves for file in save.files()] + self.indexes()
+
+    def has_its_files(self) -> bool:
+        return all(self.folder.size_of(file.name) == file.size for file in self.files())
 
 
 def as_metadata(value: Any) -> Any:
@@ -136,10 +142,10 @@ def encode(manifest: Manifest) -> bytes:
     return json.dumps({**document, "xxh3": _checksum(document)}).encode()
 
 
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
+def read_manifest(folder: Folder) -> Manifest:
+    path = folder.path / MANIFEST
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(folder.read(MANIFEST))
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
         raise CheckpointError(
             f"{path} is missing, so there is no checkpoint there. Name a folder that `save` wrote."
@@ -170,7 +176,7 @@ def blaming(path: Path) -> Iterator[None]:
         raise damaged(path, str(error).rstrip(".")) from None
 
 
-def _parse(folder: Path, document: dict[str, Any]) -> Manifest:
+def _parse(folder: Folder, document: dict[str, Any]) -> Manifest:
     manifest = Manifest(
         folder,
         instance_of("writer", document["writer"], str),
@@ -197,16 +203,16 @@ def _part(part: dict[str, Any]) -> Part:
 
 
 def _piece(piece: dict[str, Any]) -> Piece:
-    columns = {name: _file(file) for name, file in piece["columns"].items()}
+    columns = {name: _entry(file) for name, file in piece["columns"].items()}
     if any(file.rows != columns["keys"].rows for file in columns.values()):
         raise ValueError("it lists columns of different lengths")
-    erased, index = (None if piece[k] is None else _file(piece[k]) for k in ("erased", "index"))
+    erased, index = (None if piece[k] is None else _entry(piece[k]) for k in ("erased", "index"))
     settings = instance_of("index_settings", piece["index_settings"], dict) if index else None
     return Piece(whole_number("total", piece["total"]), columns, erased, index, settings)
 
 
-def _file(file: dict[str, Any]) -> File:
+def _entry(file: dict[str, Any]) -> Entry:
     if not OUR_NAME.fullmatch(file["name"]):
         raise ValueError(f"{file['name']!r} is not the name of a checkpoint's file")
     rows, size = whole_number("rows", file["rows"], 1), whole_number("size", file["size"])
-    return File(file["name"], rows, size, instance_of("xxh3", file["xxh3"], str))
+    return Entry(file["name"], rows, size, instance_of("xxh3", file["xxh3"], str))

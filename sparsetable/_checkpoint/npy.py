@@ -1,29 +1,25 @@
 """One column as a .npy file, written and read in chunks under a checksum."""
 
-import math
-import mmap
-import os
 import struct
-from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+import threading
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
-from io import FileIO
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sparsetable._checkpoint.manifest import File, damaged
+from sparsetable._arrays import bytes_of
+from sparsetable._backend.snapshot import row_bytes
+from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.manifest import Entry, damaged
 from sparsetable._checkpoint.progress import Advance
 from sparsetable._store.base import Column
+from sparsetable._store.signals import handle_signals
 
 # Written whole and aligned, a block can be one huge page of the kernel's cache, and of a mapping.
 _BLOCK = 2 << 20
-
-
-def row_bytes(column: Column) -> int:
-    return math.prod(column.shape) * column.dtype.itemsize
 
 
 def _header(column: Column, rows: int) -> bytes:
@@ -34,26 +30,17 @@ def _header(column: Column, rows: int) -> bytes:
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
 
 
-def _bytes_of(array: NDArray[Any]) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
-
-
-def write_all(descriptor: int, data: bytes | memoryview) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
 class Writer(AbstractContextManager["Writer"]):
-    def __init__(self, path: Path, column: Column, rows: int) -> None:
-        self._name, self._rows, self._size = path.name, rows, 0
+    def __init__(self, folder: Folder, name: str, column: Column, rows: int) -> None:
+        self._name, self._rows, self._size = name, rows, 0
         self._hash, self._pending = xxhash.xxh3_64(), bytearray(_header(column, rows))
-        self._file = FileIO(path, "x")
+        self._file = folder.open(name, "x")
 
     def __exit__(self, *error: object) -> None:
         self._file.close()
 
     def write(self, rows: NDArray[Any]) -> None:
-        data = _bytes_of(np.ascontiguousarray(rows))
+        data = bytes_of(np.ascontiguousarray(rows))
         while len(self._pending) + len(data) >= _BLOCK:
             room = _BLOCK - len(self._pending)
             if self._pending:
@@ -64,27 +51,27 @@ class Writer(AbstractContextManager["Writer"]):
 
     def _put(self, block: memoryview) -> None:
         self._hash.update(block)
-        write_all(self._file.fileno(), block)
-        if hasattr(os, "posix_fadvise") and len(block) == _BLOCK:
-            # This starts the disk now, so that little is left for fsync to wait for.
-            os.posix_fadvise(self._file.fileno(), self._size, _BLOCK, os.POSIX_FADV_DONTNEED)
+        self._file.write(block)
+        if len(block) == _BLOCK:
+            self._file.start_sync(self._size, _BLOCK)
         self._size += len(block)
+        handle_signals()
 
-    def finish(self) -> File:
+    def finish(self) -> Entry:
         self._put(memoryview(self._pending))
-        os.fsync(self._file.fileno())
-        return File(self._name, self._rows, self._size, self._hash.hexdigest())
+        self._file.sync()
+        return Entry(self._name, self._rows, self._size, self._hash.hexdigest())
 
 
 class Reader(AbstractContextManager["Reader"]):
     """An open file, whose size and header are those of `column`."""
 
-    def __init__(self, folder: Path, entry: File, column: Column) -> None:
-        self._path, self._entry, self._column = folder / entry.name, entry, column
+    def __init__(self, folder: Folder, entry: Entry, column: Column) -> None:
+        self._path, self._entry, self._column = folder.path / entry.name, entry, column
         self._header = header = _header(column, entry.rows)
         self._hash, self._at, self._left = xxhash.xxh3_64(header), len(header), entry.rows
         try:
-            self._file = FileIO(self._path)
+            self._file = folder.open(entry.name)
         except (FileNotFoundError, IsADirectoryError):
             raise damaged(self._path, None) from None
         if fault := self._fault():
@@ -92,15 +79,19 @@ class Reader(AbstractContextManager["Reader"]):
             raise damaged(self._path, fault)
 
     def _fault(self) -> str | None:
-        size, rows = os.fstat(self._file.fileno()).st_size, self._entry.rows
-        if size != (expected := len(self._header) + rows * row_bytes(self._column)):
+        size, rows, header = self._file.size, self._entry.rows, bytearray(len(self._header))
+        if size != (expected := len(header) + rows * row_bytes(self._column)):
             return f"it has {size:,} bytes, not {expected:,}"
-        if self._file.read(len(self._header)) != self._header:
+        if not self._file.read_into(memoryview(header), 0) or header != self._header:
             return f"its header is not that of {rows:,} rows of {self._column.dtype}"
         return None
 
     def __exit__(self, *error: object) -> None:
         self._file.close()
+
+    def _require_checksum(self, checksum: str) -> None:
+        if checksum != self._entry.xxh3:
+            raise damaged(self._path, "its checksum does not match")
 
     def read(self, rows: int, advance: Advance) -> NDArray[Any]:
         """Up to `rows` more rows. Reading the last ones checks the checksum."""
@@ -109,37 +100,21 @@ class Reader(AbstractContextManager["Reader"]):
         return out
 
     def read_into(self, out: NDArray[Any], advance: Advance, threads: int = 1) -> None:
-        data, start = _bytes_of(out), self._at
+        data, start = bytes_of(out), self._at
+        blocks = [data[at : at + _BLOCK] for at in range(0, len(data), _BLOCK)]
 
-        def fetch(at: int, earlier: Future[None] | None = None) -> None:
-            block, done = data[at : at + _BLOCK], 0
-            while done < len(block):
-                count = os.preadv(self._file.fileno(), [block[done:]], start + at + done)
-                if not count:
-                    raise damaged(self._path, "it was cut while it was being read")
-                done += count
-            if earlier:
-                earlier.result()
-            self._hash.update(block)  # in order, and by the thread that has it in its cache
-            advance(len(block))
+        def fetch(number: int) -> None:
+            if not self._file.read_into(blocks[number], start + number * _BLOCK):
+                raise damaged(self._path, "it was cut while it was being read")
 
-        starts = range(0, len(data), _BLOCK)
-        if threads == 1 or len(starts) <= 2:
-            for at in starts:
-                fetch(at)
-        else:
-            pool, fetches = ThreadPoolExecutor(threads), list[Future[None]]()
-            try:
-                for at in starts:
-                    fetches.append(pool.submit(fetch, at, *fetches[-1:]))
-                wait(fetches, return_when=FIRST_EXCEPTION)
-                for each in fetches:
-                    each.result()
-            finally:
-                pool.shutdown(cancel_futures=True)
+        def digest(number: int) -> None:
+            self._hash.update(blocks[number])  # by the thread that has it in its cache
+            advance(len(blocks[number]))
+
+        _pipeline(len(blocks), fetch, digest, min(threads, len(blocks) // 2))
         self._at, self._left = start + len(data), self._left - len(out)
-        if not self._left and self._hash.hexdigest() != self._entry.xxh3:
-            raise damaged(self._path, "its checksum does not match")
+        if not self._left:
+            self._require_checksum(self._hash.hexdigest())
 
     def check(self, advance: Advance) -> None:
         """Read all the rows, for their checksum alone."""
@@ -148,10 +123,46 @@ class Reader(AbstractContextManager["Reader"]):
         while self._left:
             self.read_into(buffer[: self._left], advance)
 
-    def map(self) -> NDArray[Any]:
-        """All the rows, read-only and unchecked. They outlive this reader, and the file's name."""
-        memory = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
-        with suppress(AttributeError, OSError):  # only some kernels have huge pages
-            memory.madvise(mmap.MADV_HUGEPAGE)
+    def map(self) -> tuple[NDArray[Any], Callable[[], None]]:
+        """All the rows, read-only, and what checks them. Both outlive the file's name."""
+        memory = self._file.map()
         rows = np.frombuffer(memory, self._column.dtype, offset=len(self._header))
-        return rows.reshape(self._entry.rows, *self._column.shape)
+        shape = self._entry.rows, *self._column.shape
+        return rows.reshape(shape), lambda: self._require_checksum(xxhash.xxh3_64_hexdigest(memory))
+
+
+def _pipeline(
+    count: int, first: Callable[[int], None], second: Callable[[int], None], threads: int
+) -> None:
+    """first(i), then second(i), for each i. Threads do the first side by side, the second in turn.
+
+    An executor would not do: it takes no work once the main thread has returned, or in `atexit`.
+    """
+    numbers, errors = iter(range(count)), list[BaseException]()
+    done = [threading.Event() for _ in range(count)] if threads > 1 else []
+
+    def work() -> None:
+        try:
+            for number in numbers:
+                first(number)
+                while done and number and not errors and not done[number - 1].wait(0.05):
+                    pass
+                if errors:
+                    return
+                second(number)
+                if done:
+                    done[number].set()
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
+    try:
+        with suppress(RuntimeError):  # the interpreter is ending, or has no more threads
+            for helper in helpers:
+                helper.start()
+        work()
+    finally:
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+    if errors:
+        raise errors.pop(0)

@@ -1,15 +1,19 @@
-"""Reading a checkpoint into a table, in chunks or by mapping its files."""
+"""Reading a checkpoint's saves as snapshots, in chunks or by mapping their files."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TypeVar
 
-from sparsetable._checkpoint.folder import PathLike
+import numpy as np
+
+from sparsetable._backend.config import Counters, TableConfig, from_settings
+from sparsetable._backend.snapshot import Mapped, RepeatedKeyError, Section, Snapshot, chunk_rows
+from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import (
     CheckpointError,
-    File,
+    Entry,
     Manifest,
     Piece,
     Save,
@@ -18,49 +22,18 @@ from sparsetable._checkpoint.manifest import (
     read_manifest,
 )
 from sparsetable._checkpoint.npy import Reader
-from sparsetable._checkpoint.parts import (
-    BUCKETS,
-    KEYS,
-    Table,
-    chunk_rows,
-    columns_of,
-    stores_of,
-    track,
-)
 from sparsetable._checkpoint.progress import progress
-from sparsetable._store import CPU, get_device
-from sparsetable._store.base import Array, Chunk, Column
+from sparsetable._checkpoint.writing import BUCKETS, KEYS, stored_columns
+from sparsetable._store.base import INDEX_VERSION, Array, Chunk, Column, Index
 from sparsetable._store.cpu.runtime import get_num_threads
-from sparsetable._store.cpu.store import CpuStore
-from sparsetable._store.local import LocalStore
 
 _Result = TypeVar("_Result")
-_Table = TypeVar("_Table", bound=Table)
 
 _OPEN_AHEAD = 128  # files
 
 
-class Edit(NamedTuple):
-    """Rows to write to a store; or without `rows`, keys to erase."""
-
-    store: LocalStore
-    keys: Array
-    rows: Chunk | None = None  # the other columns
-
-    def apply(self) -> None:
-        if self.rows is None:
-            self.store.erase(self.keys)
-        else:
-            self.store.restore({"keys": self.keys, **self.rows})
-
-    def where(self, kept: Array) -> "Edit":
-        rows = self.rows and {name: column[kept] for name, column in self.rows.items()}
-        return Edit(self.store, self.keys[kept], rows)
-
-
-def with_newest(path: PathLike, read: Callable[[Manifest], _Result]) -> _Result:
+def with_newest(folder: Folder, read: Callable[[Manifest], _Result]) -> _Result:
     """`read` the folder's manifest; and the next one, if a save took its files away meanwhile."""
-    folder = Path(path).absolute()
     manifest = read_manifest(folder)
     while True:
         try:
@@ -71,42 +44,50 @@ def with_newest(path: PathLike, read: Callable[[Manifest], _Result]) -> _Result:
                 raise
 
 
-def configured(kind: type[_Table], manifest: Manifest, device: Any = "cpu") -> _Table:
-    """An empty table with the checkpoint's settings and metadata."""
-    get_device(device)  # a wrong one is not the manifest's fault
-    table = object.__new__(kind)
+def settings_of(manifest: Manifest) -> tuple[TableConfig, Counters]:
+    if (kind := manifest.settings.get("kind")) not in ("SparseTable", "EmbeddingTable"):
+        raise CheckpointError(f"{manifest.path} holds an unknown {kind!r}. Upgrade sparsetable.")
     with blaming(manifest.path):
-        table._configure(manifest.settings, device)
-    table.metadata = manifest.metadata
-    return table
+        return from_settings(manifest.settings)
 
 
 class Files(ExitStack):
-    """The files of some saves, open for reading into a table, with a progress bar."""
+    """The files of some saves, open for reading, with a progress bar."""
 
-    def __init__(self, table: Table, manifest: Manifest, saves: Sequence[Save], label: str) -> None:
+    def __init__(self, manifest: Manifest, saves: Sequence[Save], label: str) -> None:
         super().__init__()
-        self._folder, self._saves = manifest.folder, saves
-        self._stores = stores_of(table, manifest.state)
-        self._columns = {n: columns_of(store, manifest.state) for n, store in self._stores.items()}
+        self._manifest, self._folder, self._saves = manifest, manifest.folder, saves
+        self._config, self._counters = settings_of(manifest)
+        self._columns = {
+            name: stored_columns(columns, manifest.state)
+            for name, columns in self._config.stores.items()
+            if manifest.state or name == "rows"
+        }
         with blaming(manifest.path):
             self._kinds = dict(self._kind_of_each_file())
         # A file that is open survives the next save, so a slow reader can still finish.
-        self._ahead: dict[File, Reader] = {}
+        self._ahead: dict[Entry, Reader] = {}
         with ExitStack() as stack:
             for file in islice(self._kinds, _OPEN_AHEAD):
                 self._ahead[file] = stack.enter_context(self._open(file))
             for file in islice(self._kinds, _OPEN_AHEAD, None):
                 with self._open(file):  # so that no memory is reserved for rows that are not there
                     pass
-            nbytes = sum(save.size for save in saves)
-            self._advance = stack.enter_context(progress(f"{label} {self._folder.name}", nbytes))
+            label, nbytes = f"{label} {self._folder.path.name}", sum(save.size for save in saves)
+            self._advance = stack.enter_context(progress(label, nbytes))
+            stack.push(self._name_the_file)
             self.push(stack.pop_all())
 
-    def _kind_of_each_file(self) -> Iterator[tuple[File, Column]]:
+    def _name_the_file(self, kind: object, error: object, traceback: object) -> None:
+        if isinstance(error, RepeatedKeyError):
+            pieces = (piece for name, piece in self._saves[0].pieces() if name == error.store)
+            keys = next(piece.columns["keys"] for piece in pieces if piece.rows)
+            raise damaged(self._folder.path / keys.name, "its save holds a key twice") from None
+
+    def _kind_of_each_file(self) -> Iterator[tuple[Entry, Column]]:
         for part in (part for save in self._saves for part in save.parts):
-            if part.stores.keys() != self._stores.keys():
-                raise ValueError(f"it lists {list(part.stores)}, not {list(self._stores)}")
+            if part.stores.keys() != self._columns.keys():
+                raise ValueError(f"it lists {list(part.stores)}, not {list(self._columns)}")
             for name, piece in part.stores.items():
                 columns = self._columns[name]
                 if piece.columns and piece.columns.keys() != columns.keys():
@@ -115,7 +96,7 @@ class Files(ExitStack):
                 if piece.erased:
                     yield piece.erased, KEYS
 
-    def _open(self, file: File) -> Reader:
+    def _open(self, file: Entry) -> Reader:
         return self._ahead.pop(file, None) or Reader(self._folder, file, self._kinds[file])
 
     def check(self) -> None:
@@ -123,67 +104,72 @@ class Files(ExitStack):
             with self._open(file) as reader:
                 reader.check(self._advance)
 
-    def map(self, file: File) -> Array:
-        with self._open(file) as reader:
-            return reader.map()
+    def snapshots(self) -> list[Snapshot]:
+        """One for each save. A file's checksum is checked only with its last chunk."""
+        snapshots = []
+        for save in self._saves:
+            sections = {
+                name: Section.concatenate([self._section(name, p.stores[name]) for p in save.parts])
+                for name in self._columns
+            }
+            is_delta = save.id != self._manifest.saves[0].id
+            snapshots.append(Snapshot(self._config, self._counters, sections, is_delta))
+        return snapshots
 
-    def fill(self, name: str) -> None:
-        """Read the full save's rows for one store straight into it."""
-        pieces = [part.stores[name] for part in self._saves[0].parts]
+    def _section(self, store: str, piece: Piece) -> Section:
+        columns, advance = self._columns[store], self._advance
 
-        def write(columns: Chunk) -> None:
-            at = 0
-            for piece in pieces:
-                for column, file in piece.columns.items():
-                    with self._open(file) as reader:
-                        rows = columns[column][at : at + file.rows]
-                        reader.read_into(rows, self._advance, get_num_threads())
-                at += piece.rows
+        def chunks(names: Sequence[str]) -> Iterator[Chunk]:
+            size = chunk_rows(columns.values())
+            with ExitStack() as stack:
+                files = ((name, file) for name, file in piece.columns.items() if name in names)
+                readers = {name: stack.enter_context(self._open(file)) for name, file in files}
+                for _ in range(0, piece.rows, size):
+                    yield {name: reader.read(size, advance) for name, reader in readers.items()}
 
-        store, rows = self._stores[name], sum(piece.rows for piece in pieces)
-        if isinstance(store, CpuStore):
-            are_distinct = store.fill(rows, self._columns[name], write)
-        else:  # chunk by chunk, since the host may have less memory than the device
-            chunks = (chunk for p in pieces if p.rows for chunk in self._chunks(p.columns))
-            are_distinct = store.load(rows, chunks)
-        if not are_distinct:
-            keys = next(piece.columns["keys"] for piece in pieces if piece.rows)
-            raise damaged(self._folder / keys.name, "its save holds a key twice")
+        def read_into(arrays: Chunk) -> None:
+            for name in arrays if piece.rows else ():
+                with self._open(piece.columns[name]) as reader:
+                    reader.read_into(arrays[name], advance, get_num_threads())
 
-    def edits(self, saves: Sequence[Save]) -> Iterator[Edit]:
-        """Chunk by chunk. A file's checksum is checked only with its last chunk."""
-        for name, piece in (item for save in saves for item in save.pieces()):
-            store, erased = self._stores[name], {"keys": piece.erased} if piece.erased else {}
-            for files in filter(None, (erased, piece.columns)):
-                for chunk in self._chunks(files):
-                    chunk = {column: store.device.asarray(rows) for column, rows in chunk.items()}
-                    yield Edit(store, chunk.pop("keys"), chunk or None)
+        def erased() -> Array:
+            if piece.erased is None:
+                return np.empty(0, np.int64)
+            with self._open(piece.erased) as reader:
+                return reader.read(piece.erased.rows, advance)
 
-    def _chunks(self, files: dict[str, File]) -> Iterator[Chunk]:
-        size = chunk_rows({name: self._kinds[file] for name, file in files.items()})
-        with ExitStack() as stack:
-            readers = {name: stack.enter_context(self._open(file)) for name, file in files.items()}
-            for _ in range(0, files["keys"].rows, size):
-                yield {name: reader.read(size, self._advance) for name, reader in readers.items()}
+        return Section(columns, piece.rows, chunks, erased, piece.total, read_into)
 
+    def mapped(self) -> Snapshot:
+        """The one full save, read where it is."""
+        if not is_mappable(self._manifest):
+            raise CheckpointError(
+                f"mmap=True needs one full save with this release's index, and "
+                f"{self._manifest.path} lists deltas, shards or another index. Run `sparsetable "
+                f"compact {self._folder}`, or save from one table with incremental=False."
+            )
+        pieces, sections = self._saves[0].parts[0].stores, {}
+        for name, columns in self._config.stores.items():
+            mapped = self._map(pieces.get(name, Piece(0, {})))
+            sections[name] = replace(Section.of_arrays(columns, {"keys": ()}), mapped=mapped)
+        return Snapshot(self._config, self._counters, sections)
 
-def read_into(
-    table: Table, manifest: Manifest, keep: Callable[[Array], Array] | None = None
-) -> None:
-    """Fill a table from `configured`, with only the keys for which `keep` is true.
+    def _map(self, piece: Piece) -> Mapped:
+        arrays, unchecked, index = {}, {}, None
+        for name, file in piece.columns.items():
+            with self._open(file) as reader:
+                arrays[name], unchecked[name] = reader.map()
+        if piece.index and piece.index_settings:
+            with Reader(self._folder, piece.index, BUCKETS) as reader:
+                buckets, unchecked["index"] = reader.map()
+            index = Index(buckets, piece.index_settings)
 
-    No other thread may have the table yet. After an error it is of no use.
-    """
-    with Files(table, manifest, manifest.saves, "loading") as files:
-        if keep is None:
-            for name in stores_of(table, manifest.state):
-                files.fill(name)
-            for edit in files.edits(manifest.saves[1:]):
-                edit.apply()
-        else:
-            for edit in files.edits(manifest.saves):
-                edit.where(keep(edit.keys)).apply()
-    track(table, manifest.id, manifest.state)
+        def verify(name: str) -> None:
+            if check := unchecked.get(name):
+                check()
+                unchecked.pop(name, None)
+
+        return Mapped(arrays, index, verify)
 
 
 def check_indexes(manifest: Manifest) -> None:
@@ -196,30 +182,7 @@ def check_indexes(manifest: Manifest) -> None:
 
 
 def is_mappable(manifest: Manifest) -> bool:
-    (base, *deltas), version = manifest.saves, CpuStore.INDEX_VERSION
+    base, *deltas = manifest.saves
     pieces = (piece for name, piece in base.pieces() if name == "rows" and piece.rows)
-    indexed = all((piece.index_settings or {}).get("version") == version for piece in pieces)
+    indexed = all((piece.index_settings or {}).get("version") == INDEX_VERSION for piece in pieces)
     return indexed and len(base.parts) == 1 and not any(delta.size for delta in deltas)
-
-
-def map_into(table: Table, manifest: Manifest) -> None:
-    """Make a table from `configured` read the checkpoint's files in place."""
-    if table._store.device is not CPU:
-        raise ValueError("mmap=True needs device='cpu'; a GPU's table is read into its memory")
-    if not is_mappable(manifest):
-        raise CheckpointError(
-            f"mmap=True needs one full save with this release's index, and {manifest.path} lists "
-            f"deltas, shards or another index. Run `sparsetable compact {manifest.folder}`, or "
-            "save from one table with incremental=False."
-        )
-    pieces = manifest.saves[0].parts[0].stores
-    with Files(table, manifest, manifest.saves, "mapping") as files:
-        for name, store in stores_of(table).items():
-            assert isinstance(store, CpuStore)
-            piece, index = pieces.get(name, Piece(0, {})), None
-            columns = {column: files.map(file) for column, file in piece.columns.items()}
-            if piece.index and piece.index_settings:
-                with Reader(manifest.folder, piece.index, BUCKETS) as reader:
-                    index = reader.map(), piece.index_settings
-            with blaming(manifest.path):
-                store.borrow(columns, index)

@@ -1,7 +1,7 @@
-"""The interface between the tables' front end and whatever holds their rows.
+"""What each kind of device provides: a `Store`, which is memory and kernels, and its `Device`.
 
-The front end has checked everything that it passes: keys are contiguous int64 arrays on the store's
-device, and rows are 2-D, of the right dtype and width. A call happens whole or not at all.
+Callers have checked everything that they pass: keys are contiguous int64 arrays on the store's
+device, and rows are 2-D, of the right dtype and width.
 """
 
 from __future__ import annotations
@@ -10,15 +10,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from sparsetable._store.local import LocalStore
 
 Array: TypeAlias = Any  # an array of a device's `xp`
 Chunk: TypeAlias = dict[str, Array]  # the same rows of several columns, by name
@@ -26,6 +23,7 @@ Chunk: TypeAlias = dict[str, Array]  # the same rows of several columns, by name
 MAX_ROWS = 2**32 - 1
 MAX_BATCH = 2**31 - 1
 MAX_WIDTH = 2**24
+INDEX_VERSION = 1  # of `Index`
 # A row's usage is one uint64. From the top: the step of its last write; a tick, which orders the
 # writes between two steps; and a count that stops at its maximum.
 STEP_SHIFT, COUNT_BITS = 28, 22
@@ -37,6 +35,22 @@ MAX_COUNT = 2**COUNT_BITS - 1
 SCRAMBLE = -0x61C8864680B583EB
 
 
+def steps_of(usage: Array) -> Array:
+    return usage >> STEP_SHIFT
+
+
+def ticks_of(usage: Array) -> Array:
+    return usage >> COUNT_BITS & MAX_TICK
+
+
+def counts_of(usage: Array) -> Array:
+    return usage & MAX_COUNT
+
+
+def usage_at(step: int, tick: int = 0, count: int = 0) -> int:
+    return step << STEP_SHIFT | tick << COUNT_BITS | count
+
+
 def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The dtype that arithmetic on `dtype` is done in."""
     return np.dtype(np.float32) if dtype.itemsize == 2 and dtype.kind not in "iu" else dtype
@@ -45,6 +59,13 @@ def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
 def matrix(array: Array) -> Array:
     """`array` with its rows flat."""
     return array.reshape(len(array), math.prod(array.shape[1:]))
+
+
+def join_chunks(chunks: Iterable[Chunk | None], xp: ModuleType = np) -> Chunk | None:
+    """The rows of them all, or None if there are none."""
+    if len(parts := list(filter(None, chunks))) < 2:
+        return parts[0] if parts else None
+    return {name: xp.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def unrepeated(strides: Sequence[int]) -> tuple[Any, ...]:
@@ -92,6 +113,12 @@ class Layout:
     def read_dtype(self) -> np.dtype[Any]:
         return self.dtype if self.first is None else widened(self.dtype)
 
+    @property
+    def columns(self) -> dict[str, Column]:
+        """Those that do not depend on the optimizer."""
+        columns = {"keys": Column((), np.dtype(np.int64)), "values": Column(self.shape, self.dtype)}
+        return {**columns, "usage": Column((), np.dtype(np.uint64))} if self.counted else columns
+
 
 class Column(NamedTuple):
     """Something that a store keeps for each row."""
@@ -99,6 +126,27 @@ class Column(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     first: float = 0.0  # what an optimizer's state starts at
+
+
+CHANGED = Column((), np.dtype(np.uint8))
+
+
+class Index(NamedTuple):
+    """The CPU store's index, as it is saved."""
+
+    buckets: Array  # rows of 64 bytes
+    settings: dict[str, int]
+
+
+class RowSource(Protocol):
+    """Rows to fill a store with."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+    @property
+    def rows(self) -> int: ...
+    def chunks(self, names: Sequence[str], /) -> Iterator[Chunk]: ...
+    def copy_into(self, columns: Chunk, device: Device, /) -> None: ...
 
 
 class Rule(NamedTuple):
@@ -109,8 +157,7 @@ class Rule(NamedTuple):
     weight_decay: float = 0.0
 
 
-@dataclass
-class Gradient:
+class Gradient(NamedTuple):
     """Terms to sum by key: keys[i] gets weights[i] * rows[sources[i]]."""
 
     keys: Array  # flat; may repeat
@@ -118,21 +165,53 @@ class Gradient:
     sources: Array | None = None  # None: row i
     weights: Array | None = None  # None: 1
     counts: Array | None = None  # the occurrences that each key stands for; None: 1
-    largest: float | None = None  # a bound on any term's magnitude, once a store has found it
-    trial: Any = field(default=None, init=False)  # what a store's `check` leaves for its `apply`
+    largest: float | None = None  # a bound on any term's magnitude, if its maker knows one
 
     def take(self, positions: Array) -> Gradient:
         """The terms at `positions`, without copying a row."""
-        return replace(
-            self,
-            keys=self.keys[positions],
-            sources=positions if self.sources is None else self.sources[positions],
-            weights=None if self.weights is None else self.weights[positions],
-            counts=None if self.counts is None else self.counts[positions],
+        return Gradient(
+            self.keys[positions],
+            self.rows,
+            positions if self.sources is None else self.sources[positions],
+            None if self.weights is None else self.weights[positions],
+            None if self.counts is None else self.counts[positions],
+            self.largest,
+        )
+
+    def without(self, key: int | None) -> Gradient:
+        """The terms of all other keys."""
+        if key is None or (kept := self.keys != key).all():
+            return self
+        return self.take(kept.nonzero()[0])
+
+    @staticmethod
+    def concatenate(gradients: Sequence[Gradient], device: Device) -> Gradient:
+        """Their terms, one after another. `device` must be active."""
+        if len(gradients) == 1:
+            return gradients[0]
+        xp = device.xp
+        parts = [g if g.sources is None else device.reduce_by_key(g) for g in gradients]
+        counts = [xp.ones(len(g.keys), np.int64) if g.counts is None else g.counts for g in parts]
+        return Gradient(
+            xp.concatenate([g.keys for g in parts]),
+            xp.concatenate([g.rows for g in parts]),
+            counts=xp.concatenate(counts),
         )
 
 
-class Guard(Protocol):
+class Plan(Protocol):
+    """A write that has been checked, and has all the memory that it needs."""
+
+    @property
+    def size(self) -> int:
+        """The store's rows after it, unless it erases."""
+
+    @property
+    def result(self) -> Array:
+        """Once it is committed: `is_new` of a write, or the keys that an erasure removed."""
+
+
+class ReadWriteLock(Protocol):
     """A store's lock. While it is held, the store's device is active."""
 
     @property
@@ -150,11 +229,11 @@ class Device(ABC):
     xp: ModuleType  # NumPy, or a library with its interface
 
     @abstractmethod
-    def new_store(self, layout: Layout) -> LocalStore: ...
+    def new_store(self, layout: Layout) -> Store: ...
 
     @abstractmethod
-    def active(self, for_torch: bool = False) -> AbstractContextManager[None]:
-        """Inside this, array operations run on this device; `for_torch`, on torch's stream."""
+    def active(self, stream: Any = None) -> AbstractContextManager[None]:
+        """Inside this, array operations run on this device; on another library's `stream` too."""
 
     @abstractmethod
     def asarray(self, array: Any) -> Array:
@@ -195,27 +274,49 @@ class Device(ABC):
 class Store(ABC):
     """Rows by key, in named columns: "keys", "values", "usage" and the optimizer's states.
 
-    `contains`, `find`, `has`, `read`, `pool` and `len` take the lock themselves. For any other
-    call, hold `lock.writing` if it changes the store, and `lock.reading` or `lock.frozen` if not.
+    `len`, `contains`, `find`, `has`, `read` and `pool` take the lock themselves. So do the plans
+    and `commit`, where `writes_in_one_call`. For any other call, hold `lock.writing` if it changes
+    the store, and `lock.reading` or `lock.frozen` if not.
     """
+
+    SCAN_ROWS = 1 << 16  # at a time, so that a scan's temporaries stay in cache
 
     layout: Layout
     device: Device
-    lock: Guard
+    lock: ReadWriteLock
     columns: dict[str, Column]
     step: int  # steps taken
-    capacity: int
-    nbytes: int
+    created: int  # rows ever made
     removals: int  # grows whenever rows change places
+    version: int  # grows with every write
+    is_borrowed: bool
+    # No value, and no optimizer state, is larger in magnitude than these.
+    value_bound: float
+    state_bound: float
+
+    @property
+    @abstractmethod
+    def capacity(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
 
     @abstractmethod
     def __len__(self) -> int: ...
 
-    def require_writable(self) -> None:  # noqa: B027
+    @abstractmethod
+    def require_writable(self) -> None:
         """Raise if the store can only be read."""
 
-    def contains(self, key: int) -> bool:
-        return bool(self.has(self.device.xp.array([key], np.int64))[0])
+    def share_lock(self, lock: ReadWriteLock) -> None:
+        """Use another store's lock from now on. No other thread may have this store yet."""
+        self.lock = lock
+
+    # ---- Reading by key
+
+    @abstractmethod
+    def contains(self, key: int) -> bool: ...
 
     @abstractmethod
     def find(self, keys: Array) -> Array:
@@ -246,57 +347,130 @@ class Store(ABC):
     ) -> Array:
         """A row for each bag. With "max", `winners` gets the position that each element is from."""
 
-    @abstractmethod
-    def gather(self, keys: Array, names: Sequence[str]) -> Chunk:
+    def gather(self, keys: Array, names: Iterable[str]) -> Chunk:
         """Some columns for flat `keys`. An absent key gets each column's `first`."""
+        slots, chunk = self.find(keys), {}
+        for name in names:
+            shape, dtype, first = self.columns[name]
+            rows = self.device.xp.full((len(keys), math.prod(shape)), first, dtype)
+            self.device.copy_rows(self._matrix(name), slots, rows, gather=True)
+            chunk[name] = rows.reshape(len(keys), *shape)
+        return chunk
+
+    # ---- Reading by slot
 
     @abstractmethod
-    def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Array:
-        """Set rows, the last duplicate winning; with None, only make the absent ones.
+    def column(self, name: str) -> Array:
+        """A view of one column, an entry for each row. It is good until the store next changes."""
 
-        Returns which positions are the first occurrence of a new key.
-        """
+    def _matrix(self, name: str) -> Array:
+        """A column with its rows flat: an array, or whatever else `copy_rows` takes."""
+        return matrix(self.column(name))
+
+    def span(self, name: str, start: int, stop: int, copy: bool = False) -> Array:
+        """column(name)[start:stop], which may be a view unless `copy`."""
+        rows = self.column(name)[start:stop]
+        return rows.copy() if copy else rows
+
+    def take(self, name: str, slots: Array) -> Array:
+        """column(name)[slots]"""
+        rows = self.device.copy_rows(self._matrix(name), slots, None, gather=True)
+        return rows.reshape(len(slots), *self.columns[name].shape)
 
     @abstractmethod
-    def add(self, keys: Array, rows: Array, counts: Array | None = None) -> None:
+    def ranked_up_to(self, bits: int, rank: int, tie_break: int) -> tuple[Array, Array]:
+        """Slots and ranks where (usage rotated by `bits`, key * SCRAMBLE) <= (rank, tie_break)."""
+
+    @abstractmethod
+    def changed(self, add: bool = False) -> Array:
+        """A byte for each row, or None until it is added. Any write but a step sets it to 0xFF."""
+
+    def export_index(self) -> Index | None:
+        """The index, if it is of the kind that a mapped table uses."""
+        return None
+
+    # ---- Writing: plan, then commit. `tick` goes into the rows' usage.
+
+    @property
+    def writes_in_one_call(self) -> bool:
+        """Whether `commit` is compiled and locks by itself, and no other writer is in its way."""
+        return False
+
+    @abstractmethod
+    def plan_write(
+        self, keys: Array, rows: Array | None, counts: Array | None = None, tick: int = 0
+    ) -> Plan:
+        """Set rows, the last duplicate winning; with None, only make the absent ones."""
+
+    @abstractmethod
+    def plan_put(self, chunk: Chunk) -> Plan:
+        """Write rows with their other columns, over any rows with those keys."""
+
+    @abstractmethod
+    def plan_add(self, keys: Array, rows: Array, counts: Array | None, tick: int) -> Plan:
         """Add to each key's row the sum of its `rows`, which are of the widened dtype."""
 
     @abstractmethod
-    def check(self, gradient: Gradient, rule: Rule) -> None:
-        """Raise the FloatingPointError that `apply` would."""
+    def plan_step(self, gradient: Gradient, rule: Rule) -> Plan:
+        """Take one step, making rows for the absent keys. FloatingPointError if it overflows."""
 
     @abstractmethod
-    def apply(self, gradient: Gradient, rule: Rule) -> None:
-        """Take one step, making rows for the absent keys."""
+    def check(self, gradient: Gradient, rule: Rule) -> Gradient:
+        """Raise what `plan_step` would. Returns the gradient, with `largest` if that was found."""
 
     @abstractmethod
-    def erase(self, keys: Array) -> Array:
-        """Returns the keys that went."""
+    def plan_erase(self, keys: Array, after: Plan | None = None) -> Plan:
+        """`after` is a plan that is committed first, and that makes none of `keys`."""
 
     @abstractmethod
-    def export(self, names: Sequence[str], size: int, start: int = 0) -> Iterator[Chunk]:
-        """Columns from slot `start` on, `size` rows at a time; good while the lock is held."""
+    def is_current(self, plan: Plan) -> bool:
+        """Whether nothing has happened to the store since the plan was made."""
 
     @abstractmethod
-    def restore(self, chunk: Chunk) -> None:
-        """Write what `export` gave, over any rows with those keys."""
+    def cancel_plans(self) -> None: ...
 
-    def load(self, rows: int, chunks: Iterable[Chunk]) -> bool:
-        """`restore` so many rows, from any device, into a new store that no other thread has.
+    @abstractmethod
+    def commit(self, plan: Plan) -> bool:
+        """Carry out a plan, allocating no array. False, with nothing done, if it is not current."""
 
-        Returns False if a key repeats. Then, as after an error, the store is of no use.
-        """
-        self.reserve(rows)
-        for chunk in chunks:
-            self.restore({name: self.device.asarray(column) for name, column in chunk.items()})
-        return len(self) == rows
+    def run(self, plan: Plan) -> Array:
+        """Commit a plan that was made under the lock which is still held. Returns its result."""
+        if not self.commit(plan):
+            raise RuntimeError("the table was changed from inside one of its own calls")
+        return plan.result
+
+    def put(self, chunk: Chunk) -> None:
+        self.run(self.plan_put(chunk))
+
+    # ---- Filling a new store, which no other thread has
+
+    def load(self, source: RowSource) -> bool:
+        """Returns False if a key repeats. Then, as after an error, the store is of no use."""
+        self.reserve(source.rows)
+        for chunk in source.chunks(source.names):
+            self.put({name: self.device.asarray(column) for name, column in chunk.items()})
+        return len(self) == source.rows
+
+    def borrow(self, columns: Chunk, index: Index | None) -> None:
+        """Become read-only, over mapped arrays. Without an index, it finds no key."""
+        raise ValueError(f"a table on {self.device.name} cannot be mapped")
+
+    @abstractmethod
+    def share(self, keys: Array, values: Array, index: Self) -> None:
+        """Become read-only, over contiguous arrays. `index` has just those keys."""
+
+    # ---- Memory
 
     @abstractmethod
     def set_states(self, states: dict[str, Column], keep: bool) -> None:
-        """Give the store these columns of optimizer state; afresh, unless `keep` and they exist."""
+        """Give the store these columns of optimizer state; afresh, unless `keep`."""
 
     @abstractmethod
     def reserve(self, rows: int) -> None: ...
+
+    @abstractmethod
+    def trim(self, rows: int) -> None:
+        """Give back memory held for more than `rows`, where that is cheap or there is much."""
 
     @abstractmethod
     def shrink(self) -> None: ...

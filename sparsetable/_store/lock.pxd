@@ -14,5 +14,5 @@ cdef class Lock:
     cdef int release_read(self) except -1
     cdef int acquire_turn(self) except -1
     cdef int release_turn(self) except -1
-    cdef int exclude_readers(self) except -1
-    cdef int admit_readers(self) except -1
+    cdef int acquire_write(self) except -1
+    cdef int release_write(self) except -1

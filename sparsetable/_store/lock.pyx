@@ -7,7 +7,6 @@ import os
 import weakref
 
 cimport cython
-from cpython.exc cimport PyErr_CheckSignals
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.pythread cimport (
     NOWAIT_LOCK, PyThread_acquire_lock, PyThread_allocate_lock, PyThread_free_lock,
@@ -15,7 +14,7 @@ from cpython.pythread cimport (
 )
 from libcpp.algorithm cimport count, find
 
-from sparsetable._store.signals cimport defer, resume
+from sparsetable._store.signals cimport defer, handle_in_wait, resume, yield_in_waits
 
 
 cdef extern from "pythread.h" nogil:
@@ -24,7 +23,6 @@ cdef extern from "pythread.h" nogil:
 
 cdef enum Mode:
     READING
-    FROZEN
     WRITING
 
 
@@ -37,37 +35,37 @@ cdef dict held_for_fork = {}
 cdef class Ticket:
     """What a waiting thread sleeps on. Unlike a threading.Lock, it runs no signal handler."""
 
-    cdef PyThread_type_lock bell
+    cdef PyThread_type_lock event
 
     def __cinit__(self):
-        self.bell = PyThread_allocate_lock()
-        if not self.bell:
+        self.event = PyThread_allocate_lock()
+        if not self.event:
             raise MemoryError
-        PyThread_acquire_lock(self.bell, NOWAIT_LOCK)
+        PyThread_acquire_lock(self.event, NOWAIT_LOCK)
 
     def __dealloc__(self):
-        if self.bell:
-            PyThread_free_lock(self.bell)
+        if self.event:
+            PyThread_free_lock(self.event)
 
 
-cdef inline void call_up(Ticket ticket) noexcept:
-    PyThread_release_lock(ticket.bell)
+cdef inline void wake(Ticket ticket) noexcept:
+    PyThread_release_lock(ticket.event)
 
 
-cdef bint stand_in(list line, Ticket ticket, Py_ssize_t* place) except -1:
+cdef bint wait_in(list waiters, Ticket ticket, Py_ssize_t* place) except -1:
     """Wait for a moment. True if another thread has handed the lock over.
 
-    Handlers run only while this thread is out of the line, since one may itself need the lock.
+    Handlers run only while this thread is off the list, since one may itself need the lock.
     """
-    line.insert(place[0], ticket)
+    waiters.insert(place[0], ticket)
     with nogil:  # not for long: some libraries keep signals from ending a wait
-        PyThread_acquire_lock_timed(ticket.bell, 100_000, True)
+        PyThread_acquire_lock_timed(ticket.event, 100_000, True)
     cdef Py_ssize_t at
-    for at in range(len(line)):
-        if line[at] is ticket:
-            del line[at]
+    for at in range(len(waiters)):
+        if waiters[at] is ticket:
+            del waiters[at]
             place[0] = at
-            PyErr_CheckSignals()
+            handle_in_wait()
             return False
     return True
 
@@ -79,7 +77,7 @@ cdef class Lock:
     `reading` runs beside other readers. `frozen` keeps writers out and lets readers go on, however
     many writers wait. `writing` keeps everyone out. Signal handlers wait for the end of `writing`,
     so a change of many statements is never cut short, and of `reading`, so they can save the table.
-    A signal does interrupt the wait for any of the three, and whatever is `signals.interruptible`.
+    A signal does interrupt the wait for any of the three. Compiled callers use the cdef methods.
     """
 
     def __cinit__(self):
@@ -92,7 +90,7 @@ cdef class Lock:
 
     @property
     def frozen(self):
-        return hold(self, FROZEN)
+        return Freeze(self)
 
     @property
     def writing(self):
@@ -106,9 +104,11 @@ cdef class Lock:
     cdef int release_read(self) except -1:
         self.readers -= 1
         if not self.readers and self.draining:
-            call_up(self.draining.pop())
+            wake(self.draining.pop())
 
     cdef int acquire_turn(self) except -1:
+        if own_reads(self):
+            raise RuntimeError("this thread is in the middle of reading the table")
         if self.turns and self.owner != <unsigned long>this_thread():
             wait_for_turn(self)
         else:
@@ -119,23 +119,25 @@ cdef class Lock:
         self.turns -= 1
         if not self.turns and self.queue:
             self.turns, self.owner = 1, 0
-            call_up(self.queue.pop(0))
+            wake(self.queue.pop(0))
 
-    cdef int exclude_readers(self) except -1:
+    cdef int acquire_write(self) except -1:
+        self.acquire_turn()
         self.exclusions += 1
         if self.readers:
             try:
                 wait_for_readers(self)
             except BaseException:
-                self.admit_readers()
+                self.release_write()
                 raise
 
-    cdef int admit_readers(self) except -1:
+    cdef int release_write(self) except -1:
         self.exclusions -= 1
         # Those who waited are counted in now, so the next writer cannot overtake them.
         while not self.exclusions and self.blocked:
             self.readers += 1
-            call_up(self.blocked.pop())
+            wake(self.blocked.pop())
+        self.release_turn()
 
 
 cdef inline Py_ssize_t own_reads(Lock lock) noexcept:
@@ -148,7 +150,7 @@ cdef int wait_to_read(Lock lock) except -1:
     cdef Py_ssize_t place = PY_SSIZE_T_MAX
     ticket = Ticket()
     while lock.exclusions:
-        if stand_in(lock.blocked, ticket, &place):
+        if wait_in(lock.blocked, ticket, &place):
             return 0
     lock.readers += 1
 
@@ -157,7 +159,7 @@ cdef int wait_for_turn(Lock lock) except -1:
     cdef Py_ssize_t place = PY_SSIZE_T_MAX
     ticket = Ticket()
     while lock.turns:
-        if stand_in(lock.queue, ticket, &place):
+        if wait_in(lock.queue, ticket, &place):
             return 0
     lock.turns = 1
 
@@ -166,7 +168,7 @@ cdef int wait_for_readers(Lock lock) except -1:
     cdef Py_ssize_t place = PY_SSIZE_T_MAX
     ticket = Ticket()
     while lock.readers:
-        if stand_in(lock.draining, ticket, &place):
+        if wait_in(lock.draining, ticket, &place):
             return 0
 
 
@@ -182,55 +184,62 @@ cdef Hold hold(Lock lock, Mode mode):
 cdef class Hold:
     cdef Lock lock
     cdef Mode mode
-    cdef bint freezes
-
-    def __dealloc__(self):
-        # Python 3.14 skips __exit__ if a handler raises just after __enter__. Only `frozen` lets
-        # handlers run.
-        if self.freezes:
-            self.lock.release_turn()
 
     def __enter__(self):
-        cdef Lock lock = self.lock
-        if self.mode == READING:
-            lock.acquire_read()
-            try:
-                lock.holders.push_back(this_thread())
-            except MemoryError:
-                lock.release_read()
-                raise
-            defer()
-            return
-        if own_reads(lock):
-            raise RuntimeError("this thread is in the middle of reading the table")
-        lock.acquire_turn()
-        self.freezes = self.mode == FROZEN
+        defer()
+        yield_in_waits(1)
+        try:
+            self.acquire()
+        except BaseException:
+            yield_in_waits(-1)
+            resume()
+            raise
+        yield_in_waits(-1)
+
+    cdef int acquire(self) except -1:
         if self.mode == WRITING:
-            try:
-                lock.exclude_readers()
-            except BaseException:
-                lock.release_turn()
-                raise
-            defer()
+            return self.lock.acquire_write()
+        self.lock.acquire_read()
+        try:
+            self.lock.holders.push_back(this_thread())
+        except MemoryError:
+            self.lock.release_read()
+            raise
 
     def __exit__(self, kind, error, traceback):
-        # This allocates nothing, so that it works when memory has run out.
         cdef Lock lock = self.lock
-        cdef unsigned long me = this_thread()
-        if self.mode == READING:
-            own = find(lock.holders.begin(), lock.holders.end(), me)
+        if self.mode == WRITING:
+            lock.release_write()
+        else:
+            own = find(lock.holders.begin(), lock.holders.end(), <unsigned long>this_thread())
             if own == lock.holders.end():
                 raise RuntimeError("this thread is not reading the table")
             lock.holders.erase(own)
             lock.release_read()
-            resume()
-        elif self.mode == FROZEN:
-            self.freezes = False
-            lock.release_turn()
-        else:
-            lock.admit_readers()
-            lock.release_turn()
-            resume()
+        resume()
+
+
+@cython.final
+@cython.no_gc
+cdef class Freeze:
+    cdef Lock lock
+    cdef bint is_held
+
+    def __cinit__(self, Lock lock):
+        self.lock = lock
+
+    def __dealloc__(self):
+        # Python 3.14 skips __exit__ if a handler raises just after __enter__.
+        if self.is_held:
+            self.lock.release_turn()
+
+    def __enter__(self):
+        self.lock.acquire_turn()
+        self.is_held = True
+
+    def __exit__(self, kind, error, traceback):
+        self.is_held = False
+        self.lock.release_turn()
 
 
 cdef set live_locks():

@@ -1,96 +1,167 @@
-"""Keeps signal handlers, such as the one that raises KeyboardInterrupt, out of a change's midst.
+"""Makes signal handlers, such as the one that raises KeyboardInterrupt, wait until a change ends.
 
-Python notes a signal at once, but runs its handler only on the thread whose id it keeps as the main
-one. While that id is zero, handlers wait. The id is private to CPython, yet no public way will do:
-a blocked signal goes to another thread and is handled all the same, and `signal.signal` takes
-longer than a small write, and drops the handlers that other libraries installed in C.
+Python runs handlers only on the main thread, between two of its statements. So a change that is
+one compiled call needs nothing from here. Around one of several statements, `signal.signal` puts a
+wrapper in each handler's place, which notes the signal for later.
 """
 
 import os
+# What `signal` wraps. The wrappers are Python, so a handler could interrupt the swap itself, and
+# they would make it forty times as slow.
+from _signal import getsignal, signal
 
 cimport cython
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.object cimport PyCallable_Check
 from cpython.pythread cimport PyThread_get_thread_ident as this_thread
+from posix.signal cimport sigaction, sigaction_t
 
 
-cdef extern from *:
-    """
-    #define Py_BUILD_CORE 1
-    #undef HAVE_STD_ATOMIC  /* C++17 has no <stdatomic.h> */
-    #undef _PyGC_FINALIZED  /* the next header defines it again */
-    #include "internal/pycore_runtime.h"
-    """
-    unsigned long main_thread "_PyRuntime.main_thread"
-    int Py_AddPendingCall(int (*call)(void*) except -1, void* argument)
+cdef tuple NUMBERS = tuple(range(1, 32))  # the real-time signals would double the time
+cdef unsigned long main_thread = 0  # not known until `signal` has worked on it
+cdef Py_ssize_t blocks = 0  # that are open on the main thread
+cdef Py_ssize_t depth = 0  # of those, the ones that hold handlers back now
+cdef Py_ssize_t yielding = 0  # of those, the ones that let handlers run in a wait for a lock
+cdef list wrappers = []
+cdef dict pending = {}  # for each signal that came, its wrapper and frame
 
 
-cdef unsigned long deferrer = 0  # the main thread, while its handlers wait
-cdef Py_ssize_t depth = 0
+@cython.final
+cdef class Wrapper:
+    cdef int number
+    cdef object handler
+
+    def __call__(self, number, frame):
+        if depth:
+            pending[number] = self, frame
+        else:
+            self.handler(number, frame)
 
 
-cdef void defer() noexcept:
-    global main_thread, deferrer, depth
-    cdef unsigned long me = this_thread()
-    if main_thread == me:
-        main_thread, deferrer = 0, me
-    depth += deferrer == me
+cdef int set_handler(int number, handler) except -1:
+    """Unlike `signal`, this keeps a handler or flags that another library has set in C."""
+    cdef sigaction_t action
+    sigaction(number, NULL, &action)
+    signal(number, handler)
+    sigaction(number, &action, NULL)
 
 
-cdef int run_handlers(void* unused) except -1:
-    try:
-        return PyErr_CheckSignals()
-    except BaseException:
-        Py_AddPendingCall(run_handlers, NULL)  # another signal may have come too
-        raise
+cdef int wrap_handlers() except -1:
+    global main_thread
+    cdef Wrapper wrapper
+    for number in NUMBERS:
+        if PyCallable_Check(handler := getsignal(number)) and type(handler) is not Wrapper:
+            wrapper = Wrapper.__new__(Wrapper)
+            wrapper.number, wrapper.handler = number, handler
+            wrappers.append(wrapper)
+            set_handler(number, wrapper)
+            main_thread = this_thread()
+
+
+cdef int unwrap_handlers() except -1:
+    cdef Wrapper wrapper
+    while wrappers:
+        wrapper = wrappers[len(wrappers) - 1]
+        if getsignal(wrapper.number) is wrapper:  # or else the block has set a handler
+            try:
+                set_handler(wrapper.number, wrapper.handler)
+            except BaseException:  # `signal` ran a handler that was already back
+                unwrap_handlers()
+                raise
+        if wrappers and wrappers[len(wrappers) - 1] is wrapper:
+            wrappers.pop()
+
+
+cdef int run_pending() except -1:
+    cdef Wrapper wrapper
+    while pending:
+        number = min(pending)
+        wrapper, frame = pending.pop(number)
+        try:
+            wrapper.handler(number, frame)
+        except BaseException:
+            run_pending()
+            raise
+
+
+cdef inline bint is_deferring() noexcept:
+    return blocks and main_thread == <unsigned long>this_thread()
+
+
+cdef int defer() except -1:
+    global blocks, depth
+    if main_thread and main_thread != <unsigned long>this_thread():
+        return 0
+    if not depth:  # the first block, or a handler's own: that may have set another handler
+        try:
+            wrap_handlers()
+        except BaseException as error:
+            if not blocks:
+                unwrap_handlers()
+            if main_thread or not isinstance(error, ValueError):  # which another thread gets
+                raise
+    if main_thread:
+        blocks, depth = blocks + 1, depth + 1
 
 
 cdef int resume() except -1:
     """Undo one `defer`. The last runs the handlers that waited, and raises what they raise."""
-    global main_thread, deferrer, depth
-    if deferrer != <unsigned long>this_thread():
+    global blocks, depth
+    if not is_deferring():
         return 0
-    depth -= 1
-    if not depth:
-        main_thread, deferrer = deferrer, 0
-        return run_handlers(NULL)
+    try:
+        if blocks == 1:
+            unwrap_handlers()
+    finally:
+        blocks, depth = blocks - 1, depth - 1
+        if not depth:
+            run_pending()
+
+
+cdef void yield_in_waits(int change) noexcept:
+    global yielding
+    if is_deferring():
+        yielding += change
+
+
+cdef int handle_in_wait() except -1:
+    return handle_signals() if depth == yielding else PyErr_CheckSignals()
+
+
+cpdef int handle_signals() except -1:
+    """Run the handlers that wait, at a point where the work may stop."""
+    global depth, yielding
+    PyErr_CheckSignals()
+    if not (pending and is_deferring()):
+        return 0
+    outer, depth, yielding = (depth, yielding), 0, 0
+    try:
+        run_pending()
+    finally:
+        if blocks:  # a handler may have forked
+            depth, yielding = outer
+            wrap_handlers()  # or have set another handler
 
 
 @cython.final
 cdef class uninterrupted:
-    """A block whose signals are handled when it ends. Holding a lock may be one too. They nest."""
+    """A block whose signals are handled when it ends, or at `handle_signals`. Blocks nest.
+
+    With `except_waits`, they are also handled while it waits for a lock.
+    """
+
+    cdef bint except_waits
+
+    def __cinit__(self, bint except_waits=False):
+        self.except_waits = except_waits
 
     def __enter__(self):
         defer()
+        yield_in_waits(self.except_waits)
 
     def __exit__(self, kind, error, traceback):
+        yield_in_waits(-self.except_waits)
         resume()
-
-
-@cython.final
-cdef class interruptible:
-    """Inside `uninterrupted`, a wait or long work that may stop anywhere: handlers run again.
-
-    The code around it, which takes locks and cleans up, still runs whole.
-    """
-
-    cdef Py_ssize_t outer
-
-    def __enter__(self):
-        global depth
-        if deferrer == <unsigned long>this_thread():
-            self.outer, depth = depth, 1
-            try:
-                resume()
-            except BaseException:
-                self.defer_again()
-                raise
-
-    def __exit__(self, kind, error, traceback):
-        self.defer_again()
-
-    cdef void defer_again(self) noexcept:
-        for _ in range(self.outer):
-            defer()
 
 
 @cython.final
@@ -122,9 +193,13 @@ cdef class nested:
 
 
 def after_fork_in_child():
-    """Python has made the thread that forked the main one."""
-    global deferrer, depth
-    deferrer = depth = 0
+    """The thread that forked is the child's main one, and its parent's signals are not its own."""
+    global main_thread, blocks, depth, yielding
+    main_thread, blocks, depth, yielding = this_thread(), 0, 0, 0
+    pending.clear()
+    unwrap_handlers()
 
 
 os.register_at_fork(after_in_child=after_fork_in_child)
+defer()  # which finds the main thread, so that other threads need not try
+resume()

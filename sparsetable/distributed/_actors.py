@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import ray
-from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sparsetable._settings import Settings
+from sparsetable._backend.config import Settings
+from sparsetable.distributed import _ray_private
 from sparsetable.distributed._shard import Shard
 
 _PROCESS_BYTES = 64 << 20  # less than an empty shard takes
@@ -20,7 +20,7 @@ _RemoteShard: Any = ray.remote(Shard)
 
 
 @dataclass(frozen=True)
-class Plan:
+class Spec:
     """What is fixed for a table's life. Ray keeps it under the table's name."""
 
     id: str
@@ -35,8 +35,8 @@ class Plan:
     settings: Settings  # the first ones, which give the rows' shape and dtype
 
 
-class _Entry:
-    """Some JSON that the cluster keeps: a "table"'s plan, or the id of the table of a "shard".
+class _Record:
+    """Some JSON that the cluster keeps: a "table"'s spec, or the id of the table of a "shard".
 
     It outlives a table whose process ended without closing it.
     """
@@ -45,13 +45,13 @@ class _Entry:
         self._key, self._space = json.dumps([namespace, name]), f"sparsetable/{kind}"
 
     def get(self) -> Any:
-        return json.loads(internal_kv._internal_kv_get(self._key, namespace=self._space) or "null")
+        return json.loads(_ray_private.kv_get(self._space, self._key) or "null")
 
     def put(self, value: Any) -> None:
-        internal_kv._internal_kv_put(self._key, json.dumps(value), namespace=self._space)
+        _ray_private.kv_put(self._space, self._key, json.dumps(value))
 
     def delete(self) -> None:
-        internal_kv._internal_kv_del(self._key, namespace=self._space)
+        _ray_private.kv_delete(self._space, self._key)
 
 
 def _named(name: str, namespace: str) -> Any:
@@ -72,19 +72,21 @@ def _node(place: str) -> str | None:
     return None
 
 
-def _start(plan: Plan, shard: int) -> Any:
-    name, node = plan.table_names[shard], plan.epmap and _node(plan.epmap[shard])
+def _start(spec: Spec, shard: int) -> Any:
+    name, node = spec.table_names[shard], spec.epmap and _node(spec.epmap[shard])
     return _RemoteShard.options(
         name=name,
-        namespace=plan.namespace,
-        lifetime="detached" if plan.detached else None,
+        namespace=spec.namespace,
+        lifetime="detached" if spec.detached else None,
         scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=True) if node else "SPREAD",
         num_cpus=0,  # trainers that take every CPU must not keep a shard from starting
         memory=1 << 20,  # Ray places an actor that asks for nothing at random
-        max_restarts=-1,  # empty, but with its name and owner, ready for a restore
+        # When memory runs short, Ray kills restartable actors first. A restart would not bring
+        # the rows back anyway, and `restore` replaces a dead actor.
+        max_restarts=0,
         max_task_retries=3,  # safe, since a shard does each write once
         max_concurrency=100_000,  # waiting calls must never keep out the one that they wait for
-    ).remote(plan.id, name, plan.trainers, plan.threads)
+    ).remote(spec.id, name, spec.trainers, spec.threads)
 
 
 def _stop(actor: Any) -> None:
@@ -97,13 +99,13 @@ def _membership() -> tuple[str, str]:
     return context.get_job_id(), context.get_node_id()
 
 
-def _require_place_for(plan: Plan) -> None:
-    for place in set(plan.epmap or ()):
+def _require_place_for(spec: Spec) -> None:
+    for place in set(spec.epmap or ()):
         if _node(place) is None:
             known = sorted({n["NodeManagerAddress"] for n in _live_nodes()})
             raise ValueError(f"epmap names {place!r}, but the cluster's nodes are {known}")
     memory = ray.cluster_resources().get("memory", math.inf)
-    if (shards := len(plan.table_names)) * _PROCESS_BYTES > memory:
+    if (shards := len(spec.table_names)) * _PROCESS_BYTES > memory:
         raise ValueError(
             f"each of the {shards:,} shards is a process, and the cluster's {memory / 2**30:.1f} "
             "GiB would not hold them even empty; a few for each machine are enough"
@@ -113,27 +115,27 @@ def _require_place_for(plan: Plan) -> None:
 class Actors:
     """A name may pass to a later table, so an actor is taken by name only while it is ours."""
 
-    def __init__(self, plan: Plan, address: str) -> None:
-        self.plan, self.address = plan, address
-        self.handles: list[Any] = [None] * len(plan.table_names)
+    def __init__(self, spec: Spec, address: str) -> None:
+        self.spec, self.address = spec, address
+        self.handles: list[Any] = [None] * len(spec.table_names)
         self._process, self._membership = os.getpid(), _membership()
-        self._entry = _Entry("table", plan.namespace, plan.name)
-        self._owners = [_Entry("shard", plan.namespace, name) for name in plan.table_names]
+        self._record = _Record("table", spec.namespace, spec.name)
+        self._owners = [_Record("shard", spec.namespace, name) for name in spec.table_names]
         self._is_starter = self.closed = False
 
     @classmethod
-    def start(cls, plan: Plan, address: str) -> Self:
-        if cls.find(plan.name, plan.namespace, address) is not None:
+    def start(cls, spec: Spec, address: str) -> Self:
+        if cls.find(spec.name, spec.namespace, address) is not None:
             raise ValueError(
-                f"a table named {plan.name!r} exists in the namespace {plan.namespace!r}; "
+                f"a table named {spec.name!r} exists in the namespace {spec.namespace!r}; "
                 "use ShardedTable.connect, or close it first"
             )
-        _require_place_for(plan)
-        actors = cls(plan, address)
+        _require_place_for(spec)
+        actors = cls(spec, address)
         try:
             for shard, owner in enumerate(actors._owners):
-                actors.handles[shard], actors._is_starter = _start(plan, shard), True
-                owner.put(plan.id)
+                actors.handles[shard], actors._is_starter = _start(spec, shard), True
+                owner.put(spec.id)
         except BaseException:
             actors.stop()
             raise
@@ -141,14 +143,16 @@ class Actors:
 
     def publish(self) -> None:
         """Let `find` find the table."""
-        self._entry.put(asdict(self.plan))
+        self._record.put(asdict(self.spec))
 
     @classmethod
     def find(cls, name: str, namespace: str, address: str) -> Self | None:
-        if (plan := _Entry("table", namespace, name).get()) is None:
+        if (spec := _Record("table", namespace, name).get()) is None:
             return None
-        actors = cls(Plan(**plan), address)
-        return actors if sum(map(actors.replaced, range(len(actors.handles)))) else None
+        actors = cls(Spec(**spec), address)
+        alive = sum(map(actors.replaced, range(len(actors.handles))))
+        # A detached table lasts until it is destroyed, so it can be restored with no shard left.
+        return actors if alive or actors.spec.detached else None
 
     def why_unusable(self) -> str | None:
         if self.closed:
@@ -164,11 +168,11 @@ class Actors:
             raise RuntimeError(reason)
 
     def _has_name(self, shard: int) -> bool:
-        return bool(self._owners[shard].get() == self.plan.id)
+        return bool(self._owners[shard].get() == self.spec.id)
 
     def replaced(self, shard: int) -> bool:
         """Whether this shard now has another actor, as after a restore, which is then used."""
-        handle = _named(self.plan.table_names[shard], self.plan.namespace)
+        handle = _named(self.spec.table_names[shard], self.spec.namespace)
         if handle is None or handle == self.handles[shard] or not self._has_name(shard):
             return False
         self.handles[shard] = handle
@@ -177,12 +181,12 @@ class Actors:
     def replace(self, shard: int) -> None:
         if not self._has_name(shard):
             raise RuntimeError(
-                f"the table {self.plan.name!r} has ended, so it cannot be restored. Connect again "
+                f"the table {self.spec.name!r} has ended, so it cannot be restored. Connect again "
                 "if a new one has its name, or make one with ShardedTable.load."
             )
         if (handle := self.handles[shard]) is not None:
             _stop(handle)
-        self.handles[shard], self._is_starter = _start(self.plan, shard), True
+        self.handles[shard], self._is_starter = _start(self.spec, shard), True
         self.keep()
 
     def keep(self) -> None:
@@ -193,8 +197,8 @@ class Actors:
     def stop(self) -> None:
         """End every actor, and free the names."""
         _KEPT.discard(self)
-        if (self._entry.get() or {}).get("id") == self.plan.id:
-            self._entry.delete()
+        if (self._record.get() or {}).get("id") == self.spec.id:
+            self._record.delete()
         for shard, owner in enumerate(self._owners):
             if self._has_name(shard):
                 self.replaced(shard)

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
+from sparsetable._backend.routing import MAX_SHARDS
 from sparsetable._checks import instance_of, real_number, whole_number
 from sparsetable._store.base import MAX_ROWS
-from sparsetable.distributed._routing import MAX_SHARDS
 
 _Result = TypeVar("_Result")
 _MAX_TRAINERS = 2**16

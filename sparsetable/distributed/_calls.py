@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 
-from sparsetable._store.signals import interruptible, uninterrupted
+from sparsetable._store.signals import handle_signals, uninterrupted
 from sparsetable.distributed._actors import Actors
 from sparsetable.distributed._messages import Caller, ShardLostError, lost_error
 from sparsetable.distributed._parcel import pack, unpack
@@ -16,12 +16,6 @@ from sparsetable.distributed._parcel import pack, unpack
 GRACE_SECONDS = 0.5  # that Ctrl-C waits for an answer, so that it seldom finds a write under way
 _START_SECONDS = 120  # at least; a short timeout is not meant for starting processes
 _PARCELS = 3  # in a call, beyond which the object store is quicker
-
-
-def handle_signals() -> None:
-    """Let Ctrl-C stop here, even inside a write or a hold."""
-    with interruptible():
-        pass
 
 
 def _answer(call: Any, seconds: float) -> Any:
@@ -47,7 +41,7 @@ class Round:
             self._calls = {shard: self._send(shard) for shard in arguments}
 
     def _lost(self, shard: int, what: str) -> ShardLostError:
-        return lost_error(self._actors.plan.table_names[shard], what)
+        return lost_error(self._actors.spec.table_names[shard], what)
 
     def _send(self, shard: int) -> Any:
         actors = self._actors
@@ -70,7 +64,7 @@ class Round:
         self._calls[shard] = self._send(shard)
         return self._get(shard, seconds)
 
-    def _within(self, seconds: float) -> None:
+    def within(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         for shard in self._calls:
             try:
@@ -82,15 +76,15 @@ class Round:
         """A call may take any time, as a save does, so long as every shard shows signs of life."""
         timeout = self._caller.timeout
         if self._method == "ping":
-            return self._within(timeout)
+            return self.within(timeout)
         while True:
             with suppress(GetTimeoutError):
                 return self._get(shard, timeout / 4)
-            for other in self._calls:  # one may have been restarted, and would answer a ping
+            for other in self._calls:  # one may have been replaced, and would answer a ping
                 with suppress(GetTimeoutError):
                     self._get(other, 0)
             everyone = dict.fromkeys(range(len(self._actors.handles)), ())
-            Round(self._actors, self._caller, "ping", everyone)._within(timeout / 2)
+            Round(self._actors, self._caller, "ping", everyone).within(timeout / 2)
 
     def __iter__(self) -> Iterator[Any]:
         return (self._result(shard) for shard in self._calls)

@@ -2,69 +2,62 @@
 
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-from sparsetable._checkpoint import (
-    CheckpointError,
-    Lineage,
-    Manifest,
-    Saving,
-    configured,
-    read_into,
-)
-from sparsetable._checkpoint.folder import PathLike
-from sparsetable._checkpoint.manifest import Save
-from sparsetable._checkpoint.reading import Files
-from sparsetable._settings import Settings
+from sparsetable._backend.config import Settings, TableConfig, to_settings
+from sparsetable._backend.interface import Backend
+from sparsetable._backend.routing import Routing
+from sparsetable._checkpoint.history import History, Written
+from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save
+from sparsetable._checkpoint.reading import Files, settings_of
+from sparsetable._checkpoint.saving import Lineage, Order
 from sparsetable._store.base import Array
-from sparsetable._store.signals import uninterrupted
-from sparsetable.distributed._part import Part
-from sparsetable.distributed._routing import Routing
+from sparsetable.distributed._backend import ShardedBackend
+from sparsetable.distributed._rows import ShardRows
 from sparsetable.distributed._session import Session
-from sparsetable.distributed._store import SharedLock
-from sparsetable.embedding import EmbeddingTable
 
 
-class Source(NamedTuple):
-    """The folder that a handle restored from, as of when it and the shards were last equal."""
-
-    folder: Path
-    id: str
-    fingerprints: list[object]
+def _session_of(backend: Backend) -> Session:
+    return cast(ShardedBackend, backend).session
 
 
-def save(
-    session: Session, lock: SharedLock, path: PathLike, missing: str, metadata: Any, **options: bool
-) -> Source:
-    # The lineage is the table's, so that any handle may save where another one has.
-    lineage = Lineage(session.actors.plan.id, session.read_all("origins")[0])
-    with uninterrupted(), Saving(path, lineage, **options) as saving, lock.frozen:
-        session.require_whole()
-        order = saving.order
-        if not all(session.read_all("can_follow", order)):
-            order = order.in_full()
-        settings = {**session.settings(), "missing": missing}
-        del settings["shard_counters"]  # they are in the parts' notes
+class ShardedHistory(History):
+    """The shards write and read their own files. They also keep the lineage, for every handle."""
+
+    def _lineage_of(self, backend: Backend) -> Lineage:
+        session = _session_of(backend)
+        ids = self.lineage.ids | session.read_all("checkpoint_ids")[0]
+        return Lineage(ids, shared_name=session.actors.spec.id)
+
+    def _write(self, backend: Backend, order: Order) -> Written:
+        session = _session_of(backend)
+        session.require_untorn()
+        if not all(session.read_all("has_delta", order)):
+            order = replace(order, since=None)
+        table = session.settings()
         parts = session.read_all("save", order)
-        if not all((order.folder / file.name).exists() for file in Save(order.id, parts).files()):
-            raise CheckpointError(
-                f"a shard wrote to another {order.folder} than this process sees, so nothing was "
-                "saved. Save to a file system that all the machines share."
-            )
-        saving.commit(order, settings, metadata, parts)
-        session.read_all("saved", order, metadata)
-        return Source(order.folder, order.id, session.read_all("fingerprint"))
+        return Written(to_settings(table.config, table.counters), parts, order.since is not None)
+
+    def _saved(self, backend: Backend, order: Order) -> None:
+        _session_of(backend).read_all("saved", order, self.metadata)
+
+    def _read(
+        self, backend: Backend, manifest: Manifest, saves: list[Save], mmap: bool, own: Settings
+    ) -> None:
+        shards = cast(ShardedBackend, backend)
+        missing = shards.config.missing  # a handle keeps its own, whether it chose it or not
+        with shards.lock.writing, shards.session.opening():
+            read_into_shards(shards, manifest, verify=True)
+            shards.configure(missing=missing)
 
 
-def model_of(manifest: Manifest) -> EmbeddingTable:
-    """An empty local table with the checkpoint's settings, which are thereby checked."""
-    if (kind := manifest.settings.get("kind")) != "EmbeddingTable":
+def config_of(manifest: Manifest) -> TableConfig:
+    if (config := settings_of(manifest)[0]).init is None:
         raise CheckpointError(
-            f"{manifest.path} holds a {kind}, and shards hold only an EmbeddingTable. "
+            f"{manifest.path} holds a {config.kind}, and shards hold only an EmbeddingTable. "
             "Open it with sparsetable.load."
         )
-    return configured(EmbeddingTable, manifest)
+    return config
 
 
 def saved_routing(manifest: Manifest) -> dict[str, Any]:
@@ -74,16 +67,16 @@ def saved_routing(manifest: Manifest) -> dict[str, Any]:
     return {"shards": len(parts), "height_sections": routing.get("height_sections")}
 
 
-def restore(session: Session, routing: Routing, manifest: Manifest, verify: bool) -> Source:
-    """With `verify`, the files are read twice, so that a damaged one leaves the shards alone."""
-    settings, parts = manifest.settings, manifest.saves[-1].parts
-    if _same_routing(manifest.saves[-1:], routing):
-        settings = {**settings, "shard_counters": [part.notes["counters"] for part in parts]}
-    with session.opening():
-        if verify:
-            session.prepare([partial(_verify, manifest, routing, i) for i in session.shards])
-        session.open([partial(_read, manifest, settings, routing, i) for i in session.shards])
-        return Source(manifest.folder, manifest.id, session.read_all("fingerprint"))
+def read_into_shards(backend: ShardedBackend, manifest: Manifest, verify: bool) -> None:
+    """With `verify`, the files are read twice, so that a damaged one leaves the shards alone.
+
+    The session must be `opening`.
+    """
+    session, routing, config = backend.session, backend.routing, config_of(manifest)
+    backend.require_room_for(config)
+    if verify:
+        session.verify([partial(_verify, manifest, routing, i) for i in session.shards])
+    session.open([partial(_read, manifest, routing, i) for i in session.shards], config.missing)
 
 
 def _same_routing(saves: list[Save], routing: Routing) -> bool:
@@ -94,28 +87,37 @@ def _same_routing(saves: list[Save], routing: Routing) -> bool:
 # ---- These run on the shards.
 
 
-def _share(manifest: Manifest, routing: Routing, shard: int) -> Manifest:
-    """Each part is in one shard's share: in its writer's, if the shards are the same."""
+def _files_of(manifest: Manifest, routing: Routing, shard: int, label: str) -> Files:
+    """Each part is read by one shard: by the one that wrote it, if the routing is the same."""
     saves = [Save(save.id, save.parts[shard :: routing.shards]) for save in manifest.saves]
-    return replace(manifest, saves=saves)
+    return Files(manifest, [save for save in saves if save.parts], label)
 
 
 def _verify(manifest: Manifest, routing: Routing, shard: int) -> None:
-    share = _share(manifest, routing, shard)
-    with Files(model_of(manifest), share, share.saves, "verifying") as files:
-        for edit in files.edits(share.saves):
-            if edit.rows is not None:
-                routing.check(edit.keys, None)
+    with _files_of(manifest, routing, shard, "verifying") as files:
+        for section in (s for snapshot in files.snapshots() for s in snapshot.sections.values()):
+            section.erased()
+            for chunk in section.chunks(section.names):
+                routing.check(chunk["keys"], None)
 
 
-def _read(manifest: Manifest, settings: Settings, routing: Routing, shard: int) -> Part:
+def _read(manifest: Manifest, routing: Routing, shard: int) -> ShardRows:
     def keep(keys: Array) -> Array:
         routing.check(keys, None)
         return routing.owners(keys) == shard
 
-    part = Part(settings, routing, shard, manifest.metadata, {manifest.id})
+    newest = manifest.saves[-1]
+    tallies = newest.parts[shard].notes["counters"] if _same_routing([newest], routing) else None
+    rows = ShardRows(*settings_of(manifest), routing, shard, tallies)
+    own = rows.settings()
     if _same_routing(manifest.saves, routing):
-        read_into(part.table, _share(manifest, routing, shard))
+        files = _files_of(manifest, routing, shard, "loading")
+        snapshots = files.snapshots()
     else:
-        read_into(part.table, manifest, keep)
-    return part
+        files = Files(manifest, manifest.saves, "loading")
+        snapshots = [own, *(snapshot.where(keep) for snapshot in files.snapshots())]
+    with files:
+        rows.backend.restore(*snapshots, replace(own, is_delta=True))
+    rows.backend.mark(manifest.id, manifest.state)
+    rows.inherit({manifest.id}, manifest.metadata)
+    return rows

@@ -4,6 +4,7 @@ import atexit
 import ipaddress
 import os
 import shutil
+import signal
 import site
 import socket
 import tempfile
@@ -11,12 +12,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from unittest.mock import patch
+from typing import Any
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants, services
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+from sparsetable.distributed import _ray_private
 
 _joining = threading.Lock()
 
@@ -70,7 +71,7 @@ def _same(address: str, current: str) -> bool:
 
 def _connect(address: str, timeout: float) -> None:
     if address == "auto":
-        address = services.get_ray_address_from_environment(address, None)
+        address = _ray_private.auto_address()
     host, port = _endpoint(address)
     try:  # Ray itself would keep trying for minutes
         socket.create_connection((host, port), timeout).close()
@@ -78,14 +79,28 @@ def _connect(address: str, timeout: float) -> None:
         raise ConnectionError(f"no Ray cluster answers at {address}: {error}") from None
     if _ip(host).is_loopback:
         with _on_loopback():
-            ray.init(address)
+            _init(address)
     else:
-        ray.init(address)
+        _init(address)
+
+
+def _init(address: str, **options: Any) -> None:
+    """`ray.init`, but a SIGTERM handler that the program has set stays."""
+    if (handler := signal.getsignal(signal.SIGTERM)) is signal.SIG_DFL:
+        ray.init(address, **options)
+        return
+    try:
+        with _ray_private.no_native_signal_handlers():
+            ray.init(address, **options)
+    finally:
+        # Ray sets a Python handler only in the main thread. None is one that C code has set.
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 @contextmanager
 def _environment(**variables: str) -> Iterator[None]:
-    """Unlike patch.dict, this keeps what Ray sets meanwhile."""
+    """Set some variables for a while. Any others that Ray sets meanwhile stay."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -102,10 +117,7 @@ def _environment(**variables: str) -> Iterator[None]:
 def _on_loopback() -> Iterator[None]:
     """Left alone, Ray swaps a loopback address for the routable one, and listens there."""
     # The variable is for Ray's own processes. This one read it when it imported Ray.
-    with (
-        _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"),
-        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
+    with _environment(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"), _ray_private.single_machine():
         yield
 
 
@@ -116,12 +128,12 @@ def _start() -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     atexit.register(_stop, home, os.getpid())
     # The token belongs in the real home, where other processes look for it.
-    ensure_token_if_auth_enabled()
+    _ray_private.ensure_auth_token()
     (home / ".ray").symlink_to(Path.home() / ".ray")
     variables = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase()}
     with _on_loopback(), _environment(**variables, RAY_USAGE_STATS_ENABLED="0"):
         # Finding a TPU would make it ask the metadata service too.
-        ray.init("local", include_dashboard=False, resources={"TPU": 0})
+        _init("local", include_dashboard=False, resources={"TPU": 0})
 
 
 def _stop(home: Path, starter: int) -> None:

@@ -2,19 +2,20 @@
 
 Every write goes to every shard with its handle's next number, and a shard does each number once.
 
-A step takes one round of calls if its sender can prove, from the `Terms`, that no shard will refuse
-it. Everything that the shards must agree on goes through a *hold* instead: a handle stops new
-writes on every shard, and waits until those that some shard has done are done by all. Under it, it
-saves, changes settings or terms, or asks each shard about a step before any takes it.
+A step takes one round of calls if its sender can prove, from the `Assumptions`, that no shard will
+refuse it. Everything that the shards must agree on goes through a *lease* instead: a handle stops
+new writes on every shard, and waits until those that some shard has done are done by all. Under it,
+it saves, changes settings or assumptions, or asks each shard about a step before any takes it.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sparsetable._bounds import Evicted
-from sparsetable._settings import Settings
+from sparsetable._backend.interface import Outcome
+from sparsetable._backend.snapshot import Snapshot
 from sparsetable._store.base import Gradient
+from sparsetable.optim import Optimizer
 
 
 class ShardLostError(RuntimeError):
@@ -34,7 +35,7 @@ def lost_error(shard: str, what: str) -> ShardLostError:
 class Caller(NamedTuple):
     table: str  # an id that no later table of the same name has
     handle: str
-    hold: int  # which of the handle's holds the call is part of, or 0
+    lease: int  # which of the handle's leases the call is part of, or 0
     timeout: float
 
 
@@ -45,8 +46,8 @@ class Magnitudes(NamedTuple):
     states: float
 
 
-class Terms(NamedTuple):
-    """What a handle may assume of every shard. They change only under a hold."""
+class Assumptions(NamedTuple):
+    """What a handle may assume of every shard. They change only under a lease."""
 
     version: str  # of the settings
     ceiling: Magnitudes | None  # None: nothing is known
@@ -58,17 +59,16 @@ class Contribution:
 
     gradient: Gradient
     trainer: int | None
-    optimizer: Settings | None  # the sender's, whose rate may have changed
-    terms: Terms
-    proven: bool  # under these terms, no shard can overflow
-    report: bool  # whether the sender wants the evicted rows
+    optimizer: Optimizer | None  # the sender's, whose rate may have changed
+    assumptions: Assumptions
+    proven: bool  # under these assumptions, no shard can overflow
+    returns_evicted: bool  # whether the sender wants them
 
 
 class Reply(NamedTuple):
-    """The outcome of a write."""
+    """A shard's answer to a write."""
 
-    result: Any
-    evicted: Evicted | None
+    outcome: Outcome
     step: int
     magnitudes: Magnitudes
 
@@ -80,22 +80,20 @@ class Failed(NamedTuple):
 
 
 class Unfinished(Enum):
-    STAGED = auto()  # the shard keeps the contribution, and wants a decision under a hold
-    STRANGER = auto()  # the handle must join first: it is new, or the table was restored
+    STAGED = auto()  # the shard keeps the contribution, and wants a decision under a lease
+    UNREGISTERED = auto()  # the handle must join first: it is new, or the table was restored
 
 
-class Standing(NamedTuple):
-    """Where a held shard stands."""
+class Status(NamedTuple):
+    """A shard's answer to a lease."""
 
-    terms: Terms
+    assumptions: Assumptions
     done: dict[str, int]  # each handle's last write, unless all shards refused it
-    settings: Settings
+    settings: Snapshot  # without its rows
     magnitudes: Magnitudes
 
 
 class Size(NamedTuple):
     rows: int
-    nbytes: int
-    capacity: int
-    removals: int
+    removals: object
     step: int

@@ -1,4 +1,4 @@
-"""A handle's end of the protocol: numbered writes, steps and holds."""
+"""A handle's end of the protocol: numbered writes, steps and leases."""
 
 import secrets
 import threading
@@ -8,19 +8,21 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from sparsetable._bounds import Evicted
-from sparsetable._settings import Settings, describe
-from sparsetable._store.base import Gradient, Rule
+from sparsetable._backend.config import TableConfig, as_optimizer, from_settings, next_rule
+from sparsetable._backend.interface import Outcome
+from sparsetable._backend.snapshot import Snapshot
+from sparsetable._store.base import Chunk, Gradient, join_chunks
 from sparsetable._store.overflow import largest_finite, surely_fits
-from sparsetable._store.signals import uninterrupted
+from sparsetable._store.signals import handle_signals, uninterrupted
 from sparsetable.distributed._actors import Actors
-from sparsetable.distributed._calls import GRACE_SECONDS, Round, await_start, handle_signals, revive
+from sparsetable.distributed._calls import GRACE_SECONDS, Round, await_start, revive
 from sparsetable.distributed._messages import (
+    Assumptions,
     Caller,
     Contribution,
     Failed,
@@ -28,16 +30,16 @@ from sparsetable.distributed._messages import (
     PartialWriteError,
     Reply,
     ShardLostError,
-    Standing,
-    Terms,
+    Status,
     Unfinished,
     lost_error,
 )
-from sparsetable.distributed._part import Part, empty_table, whole_settings
+from sparsetable.distributed._rows import ShardRows
+from sparsetable.optim import Optimizer
 
 _PREFETCH_THREADS = 4
 _HEADROOM = 16  # of a ceiling, over what the table holds when it is set
-_RACERS = 1024  # trainers that may step at once, each before it has heard of the others' steps
+_CONCURRENT_STEPS = 1024  # that trainers may send before they have heard of each other's
 _DROPPED: dict[str, list[str]] = {}  # for each table, handles that wrote and were never closed
 
 
@@ -61,42 +63,42 @@ def _alike(a: Any, b: Any) -> bool:
 @dataclass
 class _Write:
     number: int
-    method: str  # "step", or one of a Part's writes
+    method: str  # "step", or one of the writes of ShardRows
     arguments: Sequence[Sequence[Any]]  # for each shard
 
 
 class Session:
-    """The caller keeps writes and holds to one thread at a time. Reads may run beside them."""
+    """The caller keeps writes and leases to one thread at a time. Reads may run beside them."""
 
     def __init__(self, actors: Actors, trainer: int | None, timeout: float) -> None:
         self.actors, self.trainer, self.timeout = actors, trainer, timeout
         self.shards = range(len(actors.handles))
-        # An empty table with this handle's view of the settings.
-        self.mirror = empty_table(actors.plan.settings)
-        self.terms = Terms("", None)
-        self.report = False  # whether writes bring back the rows that they evict
-        self.evictions: list[Evicted] = []
+        # The settings as this handle last heard of them. `missing` and the rates are its own.
+        self.config, self.counters = from_settings(actors.spec.settings)
+        self.assumptions = Assumptions("", None)
+        self._evicted: list[Chunk | None] = []  # rows that no caller has been given yet
         self._prefetches: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
         self._threads = futures.ThreadPoolExecutor(_PREFETCH_THREADS, "sparsetable-prefetch")
         self._handle = secrets.token_hex(8)
-        self._holder: int | None = None  # a thread
-        self._writes = self._holds = 0
-        self._renewal = 0.0  # when the shards should next hear that the hold goes on
-        self._shared_optimizer: Settings | None = None  # as last sent or received
+        self._holder: int | None = None  # the thread that holds this handle's lease
+        self.writes = self._leases = 0  # how many it has begun
+        self._renewal = 0.0  # when the shards should next hear that the lease goes on
+        self._shared_optimizer: Optimizer | None = None  # as last sent or received
         self._unanswered: _Write | None = None
         self._magnitudes = Magnitudes(0, 0)
 
     def __del__(self) -> None:
-        # Each Ray task that is given the table has a handle. Ray must not be called from here.
-        if self._writes and self._unanswered is None and not self.actors.closed:
-            _DROPPED.setdefault(self.actors.plan.id, []).append(self._handle)
+        # Each Ray task that is given the table drops a handle, which the shards should forget. Ray
+        # must not be called from here, so the next handle that joins tells them.
+        if self.writes and self._unanswered is None and not self.actors.closed:
+            _DROPPED.setdefault(self.actors.spec.id, []).append(self._handle)
 
     # ---- Calls
 
     @property
     def _caller(self) -> Caller:
-        hold = self._holds if self._holder == threading.get_ident() else 0
-        return Caller(self.actors.plan.id, self._handle, hold, self.timeout)
+        lease = self._leases if self._holder == threading.get_ident() else 0
+        return Caller(self.actors.spec.id, self._handle, lease, self.timeout)
 
     def _send(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
         return Round(self.actors, self._caller, method, arguments)
@@ -105,10 +107,10 @@ class Session:
         return checked(self._send(method, dict.fromkeys(self.shards, arguments)))
 
     def read(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
-        """Start one of a Part's reads on some shards."""
-        if self._caller.hold and time.monotonic() > self._renewal:
+        """Start one of the reads of ShardRows on some shards."""
+        if self._caller.lease and time.monotonic() > self._renewal:
             self._renewal = time.monotonic() + self.timeout / 4
-            self._send("ping", dict.fromkeys(self.shards, ()))  # or it would lapse on the others
+            self._send("ping", dict.fromkeys(self.shards, ()))  # or it lapses on the idle shards
         return self._send("read", {shard: (method, *rest) for shard, rest in arguments.items()})
 
     def read_all(self, method: str, *arguments: Any) -> list[Any]:
@@ -123,20 +125,25 @@ class Session:
     def addresses(self) -> list[str]:
         return self._all("address")
 
-    def settings(self) -> Settings:
-        settings = whole_settings(self.read_all("settings"))
-        if (optimizer := describe(self.mirror.optimizer)) != self._shared_optimizer:
-            settings["optimizer"] = optimizer  # its rate has changed since this handle's last step
-        return settings
+    def settings(self) -> Snapshot:
+        """The table's config and counters now, with what is this handle's own."""
+        table = Snapshot.concatenate(self.read_all("settings"))
+        config = self._with_own(table.config)
+        if self.config.optimizer != self._shared_optimizer:  # it has changed since the last step
+            config = replace(config, optimizer=self.config.optimizer)
+        return replace(table, config=config)
+
+    def _with_own(self, config: TableConfig) -> TableConfig:
+        return replace(config.succeeding(self.config), missing=self.config.missing)
 
     # ---- Writes
 
     def write(
-        self, method: str, arguments: Sequence[Sequence[Any]], held: bool = False
+        self, method: str, arguments: Sequence[Sequence[Any]], leased: bool = False
     ) -> list[Any]:
-        """Have each shard do one of a Part's writes, once. Returns their results.
+        """Have each shard do one of the writes of ShardRows, once, and return their results.
 
-        It is `held` if it may take long, or if all shards must do it between the same two steps.
+        It is `leased` if it may take long, or if all shards must do it between the same two steps.
         """
         # An async actor keeps no order, and a prefetch must not see its handle's later writes.
         self._await_prefetches()
@@ -146,116 +153,132 @@ class Session:
         if write is not None and write.method == method and _alike(write.arguments, arguments):
             return self._complete(write)
         self._finish_unanswered()
-        with self._hold() if held else nullcontext():
-            self._writes += 1
-            self._unanswered = _Write(self._writes, method, arguments)
+        with self._lease() if leased else nullcontext():
+            self.writes += 1
+            self._unanswered = _Write(self.writes, method, arguments)
             return self._complete(self._unanswered)
 
     def write_all(self, method: str, *arguments: Any) -> list[Any]:
-        return self.write(method, [arguments] * len(self.shards), held=True)
+        return self.write(method, [arguments] * len(self.shards), leased=True)
+
+    def outcome(self, result: Any = None) -> Outcome:
+        """`result`, with the rows that were evicted since the last call of this.
+
+        They may be an earlier write's, if that was cut short and a later call finished it.
+        """
+        evicted, self._evicted = join_chunks(self._evicted), []
+        return Outcome(result, evicted)
 
     def _await_prefetches(self) -> None:
         while self._prefetches and futures.wait(self._prefetches, GRACE_SECONDS).not_done:
             handle_signals()
 
     def _complete(self, write: _Write) -> list[Any]:
-        while Unfinished.STRANGER in (outcomes := self._deliver(write, self.timeout)):
-            with self._hold():
+        while Unfinished.UNREGISTERED in (answers := self._deliver(write, self.timeout)):
+            with self._lease():
                 self._all("join", write.number, self.trainer if write.method == "step" else None)
-            if dropped := _DROPPED.pop(self.actors.plan.id, None):
+            if dropped := _DROPPED.pop(self.actors.spec.id, None):
                 self._all("leave", dropped)
-        self._note(write, outcomes)
-        return [reply.result for reply in checked(outcomes)]
+        self._note(write, answers)
+        return [reply.outcome.result for reply in checked(answers)]
 
     def _deliver(self, write: _Write, patience: float) -> list[Any]:
         method = "step" if write.method == "step" else "write"
-        head = (patience,) if method == "step" else (self.report, write.method)
+        head = (patience,) if method == "step" else (self.config.returns_evicted, write.method)
         arguments = {
             shard: (write.number, *head, *rest) for shard, rest in enumerate(write.arguments)
         }
-        outcomes = self._send(method, arguments).results()
-        if Unfinished.STAGED in outcomes:
-            with self._hold():
+        answers = self._send(method, arguments).results()
+        if Unfinished.STAGED in answers:
+            with self._lease():
                 objection = next(filter(None, self._all("examine")), None)
                 arguments = dict.fromkeys(self.shards, (write.number, objection))
-                outcomes = self._send("conclude", arguments).results()
-                self._observe(outcomes)
-        return outcomes
+                answers = self._send("conclude", arguments).results()
+                self._observe(answers)
+        return answers
 
     def _finish_unanswered(self) -> None:
         if self._unanswered is not None:
             self._note(self._unanswered, self._deliver(self._unanswered, 0))
 
-    def _note(self, write: _Write, outcomes: list[Any]) -> None:
+    def _note(self, write: _Write, answers: list[Any]) -> None:
         """Every shard has answered."""
-        self._unanswered = None
-        self._observe(outcomes)
-        replies = [outcome for outcome in outcomes if isinstance(outcome, Reply)]
-        self.evictions += [reply.evicted for reply in replies if reply.evicted]
-        errors = [outcome.error for outcome in outcomes if isinstance(outcome, Failed)]
+        replies = [answer for answer in answers if isinstance(answer, Reply)]
+        if self._unanswered is write:  # or a signal handler's call has noted it already
+            self._unanswered = None
+            self._evicted += [reply.outcome.evicted for reply in replies if reply.outcome.evicted]
+        self._observe(answers)
+        errors = [answer.error for answer in answers if isinstance(answer, Failed)]
         if replies and errors and write.method != "reserve":  # which changes no row
             self._all("set_torn", True)
             raise PartialWriteError(
-                f"{len(replies)} of the {len(outcomes)} shards did their part of a write, but "
+                f"{len(replies)} of the {len(answers)} shards did their part of a write, but "
                 f"another failed with {errors[0]!r}. Do not repeat it. Call restore(path) to "
                 "bring every shard back to a checkpoint, or go on without that part."
             ) from errors[0]
-        if self._new_ceiling() != self.terms.ceiling:
-            with self._hold():  # whose end tells the others that their proofs no longer hold
+        if self._new_ceiling() != self.assumptions.ceiling:
+            with self._lease():  # ending it sets the new ceiling, which voids others' proofs
                 pass
 
-    def _observe(self, outcomes: list[Any]) -> None:
-        if replies := [outcome for outcome in outcomes if isinstance(outcome, Reply)]:
-            self.mirror._store.step = replies[0].step
+    def _observe(self, answers: list[Any]) -> None:
+        if replies := [answer for answer in answers if isinstance(answer, Reply)]:
+            self.counters = self.counters._replace(step=replies[0].step)
             self._magnitudes = _highest(replies)
 
-    def surely_fits(self, rule: Rule, largest: float) -> bool:
+    def surely_fits(self, optimizer: Optimizer | None, largest: float) -> bool:
         """Whether every shard can take a step in which no trainer's sums exceed `largest`."""
-        layout, ceiling = self.mirror._store.layout, self.terms.ceiling
-        largest *= self.actors.plan.trainers or _RACERS
-        return ceiling is not None and surely_fits(rule, layout, largest, *ceiling)
+        # The counters keep any note of extreme betas, even if the step is then not taken.
+        rule, self.counters = next_rule(self.config, optimizer, self.counters.step, self.counters)
+        ceiling = self.assumptions.ceiling
+        largest *= self.actors.spec.trainers or _CONCURRENT_STEPS
+        return ceiling is not None and surely_fits(rule, self.config.layout, largest, *ceiling)
 
-    def step(self, gradients: Sequence[Gradient], proven: bool) -> None:
+    def step(
+        self, gradients: Sequence[Gradient], optimizer: Optimizer | None, proven: bool
+    ) -> None:
         """`gradients` has each shard's distinct keys and their sums."""
-        if self.actors.plan.trainers is not None and self.trainer is None:
+        if self.actors.spec.trainers is not None and self.trainer is None:
             raise RuntimeError(
-                f"this table's steps wait for {self.actors.plan.trainers} trainers; to be one of "
+                f"this table's steps wait for {self.actors.spec.trainers} trainers; to be one of "
                 "them, give ShardedTable.connect a trainer_id"
             )
-        optimizer = describe(self.mirror.optimizer)
-        common = self.trainer, optimizer, self.terms, proven, self.report
+        optimizer = optimizer or self.config.optimizer
+        is_known = optimizer == self._shared_optimizer
+        optimizer = self._shared_optimizer if is_known else as_optimizer(optimizer)  # a copy
+        returns_evicted = self.config.returns_evicted
+        common = self.trainer, optimizer, self.assumptions, proven, returns_evicted
         self.write("step", [[Contribution(gradient, *common)] for gradient in gradients])
-        self._shared_optimizer = describe(self.mirror.optimizer)
+        self._shared_optimizer = optimizer
 
-    # ---- Holds
+    # ---- Leases
 
     @contextmanager
-    def hold(self) -> Iterator[None]:
+    def lease(self) -> Iterator[None]:
         """Keep other handles from writing. Meanwhile, all shards have done the same writes."""
         if self._holder is None:
             self._finish_unanswered()
-        with self._hold():
+        with self._lease():
             yield
 
     @contextmanager
-    def _hold(self, settle: bool = True) -> Iterator[None]:
-        with uninterrupted(), self._new_hold(settle) if self._holder is None else nullcontext():
+    def _lease(self, settle: bool = True) -> Iterator[None]:
+        with uninterrupted(), self._new_lease(settle) if self._holder is None else nullcontext():
             yield
 
     @contextmanager
-    def _new_hold(self, settle: bool) -> Iterator[None]:
-        self._holder, self._holds = threading.get_ident(), self._holds + 1
+    def _new_lease(self, settle: bool) -> Iterator[None]:
+        self._holder, self._leases = threading.get_ident(), self._leases + 1
         try:
             # Whoever has the first shard gets the rest, so two handles never wait for each other.
-            standings = checked(self._send("hold", {0: ()}))
-            standings += checked(self._send("hold", dict.fromkeys(self.shards[1:], ())))
+            statuses = checked(self._send("lease", {0: ()}))
+            statuses += checked(self._send("lease", dict.fromkeys(self.shards[1:], ())))
             if settle:
-                self._settle(standings)
+                self._settle(statuses)
             yield
-            self.terms = self.terms._replace(ceiling=self._new_ceiling())
-            self._all("release", self.terms.ceiling)
+            self.assumptions = self.assumptions._replace(ceiling=self._new_ceiling())
+            self._all("release", self.assumptions.ceiling)
         except BaseException:
-            self.terms = self.terms._replace(ceiling=None)
+            self.assumptions = self.assumptions._replace(ceiling=None)
             for shard in self.shards:  # without waiting, since one may never answer
                 with suppress(RuntimeError):
                     self._send("release", {shard: (None,)})
@@ -263,32 +286,33 @@ class Session:
         finally:
             self._holder = None
 
-    def _settle(self, standings: list[Any]) -> None:
-        for name, standing in zip(self.actors.plan.table_names, standings, strict=True):
-            if standing is None:
+    def _settle(self, statuses: list[Any]) -> None:
+        for name, status in zip(self.actors.spec.table_names, statuses, strict=True):
+            if status is None:
                 raise lost_error(name, "has lost its rows")
-        if any(standing.done != standings[0].done for standing in standings):
-            handles = {handle for standing in standings for handle in standing.done}
-            owed = {h: max(standing.done.get(h, 0) for standing in standings) for h in handles}
-            step = max(standing.settings["step"] for standing in standings)
-            standings, whole = map(list, zip(*self._all("settle", owed, step), strict=True))
-            if not all(whole):
+        if any(status.done != statuses[0].done for status in statuses):
+            handles = {handle for status in statuses for handle in status.done}
+            owed = {h: max(status.done.get(h, 0) for status in statuses) for h in handles}
+            step = max(status.settings.counters.step for status in statuses)
+            statuses, all_came = map(list, zip(*self._all("settle", owed, step), strict=True))
+            if not all(all_came):
                 warnings.warn(
                     "a trainer died or stalled while it sent a write, which only some shards got. "
                     "They have gone on without the rest of it; restore a checkpoint to undo it.",
                     RuntimeWarning,
                     stacklevel=2,
                 )
-        self._adopt(standings)
+        self._adopt(statuses)
 
-    def _adopt(self, standings: Sequence[Standing]) -> None:
-        if standings[0].terms.version != self.terms.version:
-            self.mirror = empty_table(whole_settings([each.settings for each in standings]))
-            self._shared_optimizer = describe(self.mirror.optimizer)
-        self.mirror._store.step = standings[0].settings["step"]
-        self.terms, self._magnitudes = standings[0].terms, _highest(standings)
+    def _adopt(self, statuses: Sequence[Status]) -> None:
+        table = Snapshot.concatenate([each.settings for each in statuses])
+        if statuses[0].assumptions.version != self.assumptions.version:
+            self.config = self._with_own(table.config)
+            self._shared_optimizer = as_optimizer(self.config.optimizer)
+        self.counters = table.counters
+        self.assumptions, self._magnitudes = statuses[0].assumptions, _highest(statuses)
 
-    def require_whole(self) -> None:
+    def require_untorn(self) -> None:
         """Raise, once, if a write has reached only some shards."""
         if any(self._all("set_torn", False)):
             raise PartialWriteError(
@@ -298,22 +322,19 @@ class Session:
 
     def _new_ceiling(self) -> Magnitudes:
         """The present one, unless the table has outgrown it."""
-        ceiling, (values, states) = self.terms.ceiling, self._magnitudes
+        ceiling, (values, states) = self.assumptions.ceiling, self._magnitudes
         if ceiling is not None and values <= ceiling.values and states <= ceiling.states:
             return ceiling
-        least = largest_finite(self.mirror.dtype) ** 0.25  # seldom reached, and far from overflow
+        least = largest_finite(self.config.dtype) ** 0.25  # seldom reached, and far from overflow
         return Magnitudes(max(_HEADROOM * values, least), max(_HEADROOM * states, least))
 
-    def refresh(self) -> None:
-        """Learn of the settings that other handles have assigned."""
-        with self.hold():
-            pass
-
-    def assign(self, name: str, value: Any) -> None:
-        with self.hold():
-            self.write_all("assign", name, value)
-            if name == "optimizer":
+    def configure(self, settings: dict[str, Any]) -> None:
+        """Change what all handles share."""
+        with self.lease():
+            self.write_all("configure", settings)
+            if "optimizer" in settings:
                 self._revise()
+            self.config = replace(self.config, **settings)
 
     def _revise(self) -> None:
         self._adopt(self._all("revise", secrets.token_hex(8)))
@@ -322,21 +343,22 @@ class Session:
 
     @contextmanager
     def opening(self) -> Iterator[None]:
-        """A hold on the shards whatever became of them, for `prepare` and `open`."""
+        """A lease on the shards whatever became of them, for `verify` and `open`."""
         self._await_prefetches()
         revive(self.actors, self._caller)
-        with self._hold(settle=False):
+        with self._lease(settle=False):
             yield
 
-    def prepare(self, jobs: Sequence[Callable[[], None]]) -> None:
-        checked(self._send("prepare", {shard: [job] for shard, job in enumerate(jobs)}))
+    def verify(self, jobs: Sequence[Callable[[], None]]) -> None:
+        checked(self._send("verify", {shard: [job] for shard, job in enumerate(jobs)}))
 
-    def open(self, makers: Sequence[Callable[[], Part]]) -> None:
-        """Start every shard again, from the part that its maker gives."""
+    def open(self, makers: Sequence[Callable[[], ShardRows]], missing: str) -> None:
+        """Start every shard again, from the rows that its maker gives."""
         self._unanswered = None
         checked(self._send("open", {shard: [make] for shard, make in enumerate(makers)}))
         self._revise()
-        self._all("join", self._writes + 1, self.trainer)
+        self.config = replace(self.config, missing=missing)
+        self._all("join", self.writes + 1, self.trainer)
 
     def start(self) -> None:
         await_start(self.actors, self._caller)
@@ -349,7 +371,7 @@ class Session:
             self._threads.shutdown()
             if stop:
                 self.actors.stop()
-            elif self._writes:
+            elif self.writes:
                 with suppress(ShardLostError):
                     self._finish_unanswered()
                     self._all("leave", [self._handle])
@@ -357,5 +379,5 @@ class Session:
             self.actors.closed = True
 
 
-def _highest(reports: Sequence[Reply] | Sequence[Standing]) -> Magnitudes:
+def _highest(reports: Sequence[Reply] | Sequence[Status]) -> Magnitudes:
     return Magnitudes(*map(max, zip(*(report.magnitudes for report in reports), strict=True)))

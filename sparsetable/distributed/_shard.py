@@ -7,38 +7,39 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import ray
 
-from sparsetable._settings import Settings
+from sparsetable._backend.interface import Outcome
+from sparsetable._store import CPU
 from sparsetable._store.base import Gradient
 from sparsetable._store.cpu.runtime import set_num_threads
 from sparsetable.distributed._messages import (
+    Assumptions,
     Caller,
     Contribution,
     Failed,
     Magnitudes,
     Reply,
     ShardLostError,
-    Standing,
-    Terms,
+    Status,
     Unfinished,
     lost_error,
 )
 from sparsetable.distributed._parcel import pack, unpack
-from sparsetable.distributed._part import Part
+from sparsetable.distributed._rows import ShardRows
+from sparsetable.optim import Optimizer
 
 _Result = TypeVar("_Result")
-_TICK = 0.1  # seconds between looks at a hold's lease
-_WITHOUT_ROWS = ("ping", "hold", "release", "prepare", "open")
+_POLL_SECONDS = 0.1  # between looks at a lease's expiry
+_WITHOUT_ROWS = ("ping", "lease", "release", "verify", "open")
 
 
 class _Done(NamedTuple):
     """A handle's last write."""
 
     number: int
-    outcome: Reply | Failed | None
-    taken: bool  # so every shard has to take it
+    answer: Reply | Failed | None
+    taken: bool  # then every other shard has to take it too
 
 
 class _Staged(NamedTuple):
@@ -47,44 +48,43 @@ class _Staged(NamedTuple):
 
 
 class Shard:
-    """An async actor. It runs one thing at a time, but a long job under a hold gets a thread."""
+    """An async actor. It runs one thing at a time, but a long job under a lease gets a thread."""
 
     def __init__(self, table: str, name: str, trainers: int | None, threads: int) -> None:
         set_num_threads(threads)
         self.table, self.name, self.trainers = table, name, trainers
         self.changed = asyncio.Event()
         self.holder: Caller | None = None
-        self.lease = 0.0  # when a hold lapses, unless its holder calls again
+        self.expiry = 0.0  # when a lease lapses, unless its holder calls again
         self.job: str | None = None  # "reading" or "writing", while a thread runs one
-        self.abandoned: dict[str, int] = {}  # each handle's last hold that ended before it began
+        self.abandoned: dict[str, int] = {}  # each handle's last lease that ended before it began
         self._forget()
 
     def _forget(self) -> None:
-        self.rows: Part | None = None  # so also after Ray has restarted the actor
-        self.is_opening = False  # the rows are new, and their hold has yet to end well
+        self.rows: ShardRows | None = None
+        self.is_opening = False  # the rows are new, and their lease has yet to end well
         self.is_torn = False  # some shard lacks its part of a write
-        self.terms = Terms("", None)
+        self.assumptions = Assumptions("", None)
         self.done: dict[str, _Done] = {}  # has the handles that joined
-        self.owed: dict[str, int] = {}  # writes that other shards did before the hold
+        self.owed: dict[str, int] = {}  # writes that other shards did before the lease
         self.staged: dict[str, _Staged] = {}
-        self.seats: dict[int, str] = {}  # with `trainers`, each one's handle
+        self.trainer_handles: dict[int, str] = {}  # with `trainers`, each one's handle
 
     async def call(self, *parcels: Any) -> Any:
         """The only way in."""
-        return pack(await self._answer(*unpack(parcels)), 1)[0]
+        return pack(await self._dispatch(*unpack(parcels)), 1)[0]
 
-    async def _answer(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
+    async def _dispatch(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
         if caller.table != self.table:
             raise ShardLostError(f"shard {self.name!r} now belongs to another table")
         if self.rows is None and method not in _WITHOUT_ROWS:
-            if not caller.hold:  # a restore may be under way
+            if not caller.lease:  # a restore may be under way
                 await self._until(lambda: self.rows is not None or self.holder is None)
-            if self.rows is None:
-                raise lost_error(self.name, "has lost its rows")
+            self._require_rows()
         try:
-            if caller.hold and self.holder == caller:
-                self.lease = time.monotonic() + caller.timeout
-            elif caller.hold and method not in ("ping", "hold", "release"):
+            if caller.lease and self.holder == caller:
+                self.expiry = time.monotonic() + caller.timeout
+            elif caller.lease and method not in ("ping", "lease", "release"):
                 raise TimeoutError(
                     f"this process held the table but was silent for {caller.timeout:g} s, so the "
                     "others went on; try again, or raise the timeout"
@@ -95,8 +95,7 @@ class Shard:
         except Exception as error:
             return Failed(error)
 
-    @property
-    def part(self) -> Part:
+    def _require_rows(self) -> ShardRows:
         if self.rows is None:
             raise lost_error(self.name, "has lost its rows")
         return self.rows
@@ -110,28 +109,28 @@ class Shard:
     async def _until(
         self, ready: Callable[[], object], seconds: float = math.inf, patient: bool = False
     ) -> bool:
-        """Wait up to `seconds`; if `patient`, not counting the time that the table is held."""
+        """Wait up to `seconds`; if `patient`, not counting the time that the table is leased."""
         while not ready():
             if seconds <= 0:
                 return False
             began, counts = time.monotonic(), not patient or self.holder is None
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK):
+                async with asyncio.timeout(_POLL_SECONDS):
                     await self.changed.wait()
             seconds -= counts * (time.monotonic() - began)
-            if self.holder is not None and self.job is None and time.monotonic() > self.lease:
-                self._let_go()
+            if self.holder is not None and self.job is None and time.monotonic() > self.expiry:
+                self._end_lease()
         return True
 
     async def _work(self, caller: Caller, kind: str, job: Callable[[], _Result]) -> _Result:
-        if not caller.hold:
+        if not caller.lease:
             return job()
         await self._until(lambda: self.job is None)
         self.job = kind
         try:
             return await asyncio.to_thread(job)
         finally:
-            self.job, self.lease = None, time.monotonic() + caller.timeout
+            self.job, self.expiry = None, time.monotonic() + caller.timeout
             self._notify()
 
     async def ping(self, caller: Caller) -> None:
@@ -143,46 +142,50 @@ class Shard:
     # ---- Reads and writes
 
     async def read(self, caller: Caller, method: str, *arguments: Any) -> Any:
-        await self._until(lambda: self.job != "writing" and (caller.hold or not self.is_opening))
-        return await self._work(caller, "reading", lambda: getattr(self.part, method)(*arguments))
+        await self._until(lambda: self.job != "writing" and (caller.lease or not self.is_opening))
+        return await self._work(
+            caller, "reading", lambda: self._require_rows().call(method, arguments)
+        )
 
-    def _outcome(self, handle: str, number: int) -> Reply | Failed | Unfinished | None:
+    def _answer_to(self, handle: str, number: int) -> Reply | Failed | Unfinished | None:
         """What to answer to a write, or None if it is still to do."""
         if (done := self.done.get(handle)) is None:
-            return Unfinished.STRANGER
-        return (done.outcome or Unfinished.STRANGER) if done.number >= number else None
+            return Unfinished.UNREGISTERED
+        return (done.answer or Unfinished.UNREGISTERED) if done.number >= number else None
 
     async def _turn(self, caller: Caller, number: int) -> Reply | Failed | Unfinished | None:
-        """Wait until this write may go ahead, and give its `_outcome`."""
+        """Wait until this write may go ahead. Returns its answer, if that is known by then."""
         await self._until(
             lambda: (
                 self.job is None
                 and (
                     self.holder is None
-                    or caller.hold > 0
+                    or caller.lease > 0
                     or number <= self.owed.get(caller.handle, 0)
                 )
             )
         )
-        return self._outcome(caller.handle, number)
+        return self._answer_to(caller.handle, number)
 
-    def _attempt(self, method: str, arguments: Sequence[Any], report: bool) -> Reply | Failed:
+    def _attempt(
+        self, method: str, arguments: Sequence[Any], returns_evicted: bool
+    ) -> Reply | Failed:
         try:
-            return self.part.run(method, arguments, report)
+            return self._require_rows().run(method, arguments, returns_evicted)
         except Exception as error:
             error.add_note(f"This was on shard {self.name!r}.")
             return Failed(error)
 
     async def write(
-        self, caller: Caller, number: int, report: bool, method: str, *arguments: Any
+        self, caller: Caller, number: int, returns_evicted: bool, method: str, *arguments: Any
     ) -> Reply | Failed | Unfinished:
         if (known := await self._turn(caller, number)) is not None:
             return known
-        outcome = await self._work(
-            caller, "writing", lambda: self._attempt(method, arguments, report)
+        answer = await self._work(
+            caller, "writing", lambda: self._attempt(method, arguments, returns_evicted)
         )
-        self._record(caller.handle, _Done(number, outcome, True))
-        return outcome
+        self._record(caller.handle, _Done(number, answer, True))
+        return answer
 
     def _record(self, handle: str, done: _Done) -> None:
         self.done[handle] = done
@@ -198,59 +201,60 @@ class Shard:
         handle = caller.handle
         if (known := await self._turn(caller, number)) is not None:
             return known
-        if self.trainers is not None and self.seats.get(contribution.trainer or 0) != handle:
-            return Unfinished.STRANGER
+        if self.trainers and self.trainer_handles.get(contribution.trainer or 0) != handle:
+            return Unfinished.UNREGISTERED
         self.staged[handle] = _Staged(number, contribution)
         self._advance(handle)
         await self._until(
             lambda: handle not in self.staged or not self._absent(), seconds, patient=True
         )
-        return self._outcome(handle, number) or Unfinished.STAGED
+        return self._answer_to(handle, number) or Unfinished.STAGED
 
     def _absent(self) -> list[int]:
-        return [i for i in range(self.trainers or 0) if self.seats.get(i) not in self.staged]
+        return [
+            i for i in range(self.trainers or 0) if self.trainer_handles.get(i) not in self.staged
+        ]
 
-    def _team(self, handle: str) -> dict[str, _Staged]:
+    def _step_of(self, handle: str) -> dict[str, _Staged]:
         """The contributions to the step that `handle` is in, in the order that they are summed."""
-        handles = [handle] if self.trainers is None else map(self.seats.get, range(self.trainers))
-        return {h: self.staged[h] for h in handles if h is not None}
+        if self.trainers is None:
+            return {handle: self.staged[handle]}
+        return {h: self.staged[h] for _, h in sorted(self.trainer_handles.items())}
 
     def _advance(self, handle: str) -> None:
         """Take the step that `handle` is in, if it is complete and certain that all shards will."""
         if handle not in self.staged or self._absent():
             return
-        team = self._team(handle)
-        first = next(iter(team.values())).contribution
-        if any(staged.number <= self.owed.get(h, 0) for h, staged in team.items()) or all(
-            each.proven and each.terms == self.terms and each.optimizer == first.optimizer
-            for _, each in team.values()
+        parts = self._step_of(handle)
+        first = next(iter(parts.values())).contribution
+        is_owed = any(staged.number <= self.owed.get(h, 0) for h, staged in parts.items())
+        if is_owed or all(
+            each.proven
+            and (each.assumptions, each.optimizer) == (self.assumptions, first.optimizer)
+            for _, each in parts.values()
         ):
-            self._take(team)
+            self._take(parts)
         self._notify()
 
-    def _combined(self, team: dict[str, _Staged]) -> tuple[Gradient, Settings | None]:
+    def _combined(self, parts: dict[str, _Staged]) -> tuple[Gradient, Optimizer | None]:
         """A step's gradient, and its optimizer unless a newer one has been assigned."""
-        first, *rest = [staged.contribution for staged in team.values()]
-        gradient = first.gradient
-        if rest:
-            terms = [gradient, *(each.gradient for each in rest)]
-            gradient = Gradient(
-                np.concatenate([each.keys for each in terms]),
-                np.concatenate([each.rows for each in terms]),
-                counts=np.concatenate([each.counts for each in terms]),
-            )
-        return gradient, first.optimizer if first.terms.version == self.terms.version else None
+        contributions = [staged.contribution for staged in parts.values()]
+        first = contributions[0]
+        gradient = Gradient.concatenate([each.gradient for each in contributions], CPU)
+        is_current = first.assumptions.version == self.assumptions.version
+        return gradient, first.optimizer if is_current else None
 
-    def _take(self, team: dict[str, _Staged]) -> None:
-        listener = next((h for h, staged in team.items() if staged.contribution.report), None)
-        step = self.part.table.step + 1
-        outcome = self._attempt("apply", self._combined(team), listener is not None)
-        self.part.catch_up(step)  # even if it failed
-        quiet = outcome._replace(evicted=None) if isinstance(outcome, Reply) else outcome
-        for handle, staged in team.items():
-            self._record(
-                handle, _Done(staged.number, outcome if handle == listener else quiet, True)
-            )
+    def _take(self, parts: dict[str, _Staged]) -> None:
+        wanting = [h for h, staged in parts.items() if staged.contribution.returns_evicted]
+        rows = self._require_rows()
+        step = rows.backend.step + 1
+        answer = self._attempt("update", self._combined(parts), bool(wanting))
+        rows.catch_up(step)  # even if it failed
+        # Only one trainer gets the evicted rows.
+        bare = answer._replace(outcome=Outcome()) if isinstance(answer, Reply) else answer
+        for handle, staged in parts.items():
+            own = answer if handle in wanting[:1] else bare
+            self._record(handle, _Done(staged.number, own, True))
 
     async def examine(self, caller: Caller) -> Exception | None:
         """Why the holder's staged step cannot be taken, if it cannot."""
@@ -263,7 +267,7 @@ class Shard:
                 "trainers must call update for every step, with no keys if it has none."
             )
         try:
-            self.part.check(*self._combined(self._team(caller.handle)))
+            self._require_rows().check(*self._combined(self._step_of(caller.handle)))
         except Exception as error:
             return error
         return None
@@ -274,60 +278,61 @@ class Shard:
         """Take the holder's staged step, or drop it if any shard had an objection."""
         if caller.handle in self.staged:
             if objection is None:
-                self._take(self._team(caller.handle))
+                self._take(self._step_of(caller.handle))
             else:
-                handles = [caller.handle] if self._absent() else self._team(caller.handle)
+                handles = [caller.handle] if self._absent() else self._step_of(caller.handle)
                 for handle in handles:
                     self._refuse(handle, objection)
-        return self._outcome(caller.handle, number) or Unfinished.STRANGER
+        return self._answer_to(caller.handle, number) or Unfinished.UNREGISTERED
 
     def _refuse(self, handle: str, error: Exception) -> None:
         self._record(handle, _Done(self.staged[handle].number, Failed(error), False))
 
-    # ---- Holds
+    # ---- Leases
 
-    def _standing(self) -> Standing:
+    def _status(self) -> Status:
         done = {handle: done.number for handle, done in self.done.items() if done.taken}
-        return Standing(self.terms, done, self.part.settings(), self.part.magnitudes())
+        rows = self._require_rows()
+        return Status(self.assumptions, done, rows.settings(), rows.magnitudes())
 
-    async def hold(self, caller: Caller) -> Standing | None:
-        def free() -> bool:  # a handle may have given up on an earlier hold
-            held = self.holder
-            return held is None or (held.handle == caller.handle and held.hold <= caller.hold)
+    async def lease(self, caller: Caller) -> Status | None:
+        def free() -> bool:  # a handle may have given up on an earlier lease
+            leased = self.holder
+            return leased is None or (
+                leased.handle == caller.handle and leased.lease <= caller.lease
+            )
 
         def abandoned() -> bool:
-            return caller.hold <= self.abandoned.get(caller.handle, 0)
+            return caller.lease <= self.abandoned.get(caller.handle, 0)
 
         await self._until(lambda: abandoned() or (free() and self.job is None))
         if abandoned():
             return None
         if self.holder not in (None, caller):
-            self._let_go()
-        self.holder, self.lease = caller, time.monotonic() + caller.timeout
-        return None if self.rows is None else self._standing()
+            self._end_lease()
+        self.holder, self.expiry = caller, time.monotonic() + caller.timeout
+        return None if self.rows is None else self._status()
 
-    async def settle(
-        self, caller: Caller, owed: dict[str, int], step: int
-    ) -> tuple[Standing, bool]:
+    async def settle(self, caller: Caller, owed: dict[str, int], step: int) -> tuple[Status, bool]:
         """Do the writes that other shards have done. Also tells whether all of them came."""
 
         def late() -> list[str]:
-            return [h for h, number in owed.items() if self._outcome(h, number) is None]
+            return [h for h, number in owed.items() if self._answer_to(h, number) is None]
 
         self.owed = owed
         for handle in list(self.staged):
             self._advance(handle)
         self._notify()
-        whole = await self._until(lambda: not late(), caller.timeout)
+        all_came = await self._until(lambda: not late(), caller.timeout)
         error = TimeoutError(
             f"shard {self.name!r} did not get its part of this write within {caller.timeout:g} s "
             "of the other shards, and went on without it"
         )
         for handle in late():
             self._record(handle, _Done(owed[handle], Failed(error), True))
-        self.is_torn |= not whole
-        self.part.catch_up(step)
-        return self._standing(), whole
+        self.is_torn |= not all_came
+        self._require_rows().catch_up(step)
+        return self._status(), all_came
 
     async def set_torn(self, caller: Caller, is_torn: bool) -> bool:
         """Returns whether it was."""
@@ -338,7 +343,8 @@ class Shard:
         """Accept the holder's writes from `number` on, and its steps as those of `trainer`."""
         self.done.setdefault(caller.handle, _Done(number - 1, None, False))
         if self.trainers is not None and trainer is not None:
-            before, self.seats[trainer] = self.seats.get(trainer, ""), caller.handle
+            before = self.trainer_handles.get(trainer, "")
+            self.trainer_handles[trainer] = caller.handle
             if before != caller.handle and before in self.staged:
                 error = f"another handle has trainer_id={trainer} too; give each trainer its own"
                 self._refuse(before, RuntimeError(error))
@@ -349,30 +355,30 @@ class Shard:
             self.done.pop(handle, None)
             self.abandoned.pop(handle, None)
 
-    async def revise(self, caller: Caller, version: str) -> Standing:
-        self.terms = self.terms._replace(version=version)
-        return self._standing()
+    async def revise(self, caller: Caller, version: str) -> Status:
+        self.assumptions = self.assumptions._replace(version=version)
+        return self._status()
 
-    async def prepare(self, caller: Caller, job: Callable[[], None]) -> None:
+    async def verify(self, caller: Caller, job: Callable[[], None]) -> None:
         await self._work(caller, "reading", job)
 
-    async def open(self, caller: Caller, make: Callable[[], Part]) -> None:
-        """Start again from the part that `make` gives. If the hold then fails, it is dropped."""
+    async def open(self, caller: Caller, make: Callable[[], ShardRows]) -> None:
+        """Start again from the rows that `make` gives. They are dropped if the lease then fails."""
         self._forget()
         self.is_opening = True
         self.rows = await self._work(caller, "writing", make)
 
     async def release(self, caller: Caller, ceiling: Magnitudes | None) -> None:
-        """End a hold. One that failed has no `ceiling`, and may not even have begun here."""
+        """End a lease. One that failed has no `ceiling`, and may not even have begun here."""
         await self._until(lambda: self.job is None)
         if self.holder == caller:
-            self.terms = self.terms._replace(ceiling=ceiling)
+            self.assumptions = self.assumptions._replace(ceiling=ceiling)
             self.is_opening &= ceiling is None
-            self._let_go()
+            self._end_lease()
         elif ceiling is None:
-            self.abandoned[caller.handle] = max(caller.hold, self.abandoned.get(caller.handle, 0))
+            self.abandoned[caller.handle] = max(caller.lease, self.abandoned.get(caller.handle, 0))
 
-    def _let_go(self) -> None:
+    def _end_lease(self) -> None:
         if self.is_opening:  # better lost than half filled, or filled on only some shards
             self._forget()
         self.holder, self.owed = None, {}

@@ -7,21 +7,25 @@ import secrets
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from copy import deepcopy
+from dataclasses import replace
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import ray
 
-from sparsetable._checkpoint import CheckpointError, Manifest, as_metadata, with_newest
-from sparsetable._checkpoint.folder import PathLike
+from sparsetable._backend.config import Counters, to_settings
+from sparsetable._backend.interface import Backend
+from sparsetable._backend.snapshot import Snapshot
+from sparsetable._checkpoint.folder import Folder, PathLike
+from sparsetable._checkpoint.history import History
+from sparsetable._checkpoint.manifest import Manifest, read_manifest
+from sparsetable._checkpoint.reading import with_newest
 from sparsetable._checks import instance_of, whole_number
-from sparsetable._settings import Settings
 from sparsetable._store.base import MAX_ROWS, Array
 from sparsetable._store.cpu.threads import MAX_THREADS
 from sparsetable.distributed import _checkpoints, _cluster
-from sparsetable.distributed._actors import Actors, Plan
+from sparsetable.distributed._actors import Actors, Spec
 from sparsetable.distributed._arguments import (
     as_list,
     as_max_rows,
@@ -32,21 +36,18 @@ from sparsetable.distributed._arguments import (
     require_cpu,
     shard_count,
 )
-from sparsetable.distributed._handle import Handle
+from sparsetable.distributed._backend import ShardedBackend
+from sparsetable.distributed._checkpoints import ShardedHistory
 from sparsetable.distributed._messages import ShardLostError
-from sparsetable.distributed._part import Part, keeps_state
-from sparsetable.distributed._routing import Routing
-from sparsetable.distributed._session import Session
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
 
 _NAMESPACE = "sparsetable"
 _TIMEOUT = 60.0
 _SIZING = ("shards", "height_sections", "epmap", "table_names")  # each gives the number of shards
-_COPY_ROWS = 1 << 16
 
 
-class ShardedTable(Handle):
+class ShardedTable(EmbeddingTable):
     """An EmbeddingTable whose rows are divided among Ray actors, for any number of trainers.
 
     It has the table's calls except `index`, and without `max_rows` gives the same bits.
@@ -70,6 +71,8 @@ class ShardedTable(Handle):
         settings: EmbeddingTable's. `max_rows` and `capacity` are divided among the shards, and
             the only `device` is "cpu".
     """
+
+    _backend: ShardedBackend
 
     def __init__(
         self,
@@ -102,7 +105,7 @@ class ShardedTable(Handle):
         shards = shard_count(shards, height_sections=sections, epmap=epmap, table_names=table_names)
         if table_names is not None and len(set(table_names)) < shards:
             raise ValueError(f"table_names must all differ, got {reprlib.repr(table_names)}")
-        plan = Plan(
+        spec = Spec(
             id=secrets.token_hex(8),
             name=title,
             namespace=as_text("namespace", namespace),
@@ -112,26 +115,19 @@ class ShardedTable(Handle):
             trainers=as_trainers(trainers),
             threads=whole_number("threads", threads, 1, MAX_THREADS),
             detached=instance_of("detached", detached, bool),
-            settings={**model._settings(), "max_rows": None},
+            settings=to_settings(model._backend.config, Counters()),
         )
-        first = {**plan.settings, "max_rows": as_max_rows(max_rows, shards)}
+        config = replace(model._backend.config, max_rows=as_max_rows(max_rows, shards))
         whole_number("capacity", capacity, 0, shards * MAX_ROWS)
-        trainer_id, timeout = as_trainer_id(trainer_id, plan.trainers), as_timeout(timeout)
+        trainer_id, timeout = as_trainer_id(trainer_id, spec.trainers), as_timeout(timeout)
         address = _cluster.join(address, timeout, may_start=True)
-        self._attach(Actors.start(plan, address), trainer_id, timeout, owns=not plan.detached)
-        self.on_evict = model.on_evict
-        try:
-            self._session.start()
-            self._reopen(first, None, set())
+        with ShardedBackend.starting(spec, config, address, trainer_id, timeout) as backend:
+            self._attach(backend, ShardedHistory())
+            self.on_evict = model.on_evict
             _fill(self)
-            if capacity:
-                self.reserve(capacity)
-            self._session.actors.publish()  # last, so that nobody connects to half a table
-            if name is not None:
-                self._session.actors.keep()
-        except BaseException:
-            self.close(destroy=True)
-            raise
+            self.reserve(capacity)
+        if name is not None:
+            backend.session.actors.keep()
 
     @classmethod
     def connect(
@@ -155,39 +151,31 @@ class ShardedTable(Handle):
                 f"the Ray cluster at {address} has no table named {name!r} in the namespace "
                 f"{namespace!r}. Unless it is detached, a table ends with the process that made it."
             )
-        table = object.__new__(cls)
-        trainer_id = None if trainer_id is None else as_trainer_id(trainer_id, actors.plan.trainers)
-        table._attach(actors, trainer_id, as_timeout(timeout), owns=False)
+        trainer_id = None if trainer_id is None else as_trainer_id(trainer_id, actors.spec.trainers)
+        backend = ShardedBackend(actors, trainer_id, as_timeout(timeout), owns=False)
+        table = cls.from_backend(backend, ShardedHistory())
         table.on_evict = on_evict
-        with suppress(ShardLostError):  # the handle is then good for a restore
-            table._session.refresh()
-            table.metadata = table._session.read_all("metadata")[0]
-        table.missing = table._session.mirror.missing
+        with suppress(ShardLostError), backend.frozen:  # if it is lost, the handle can restore it
+            table.metadata = backend.session.read_all("metadata")[0]
+            table.missing = backend.session.read_all("settings")[0].config.missing
         return table
 
-    def _attach(self, actors: Actors, trainer_id: int | None, timeout: float, owns: bool) -> None:
-        sections = actors.plan.height_sections
-        routing = Routing(len(actors.handles), None if sections is None else tuple(sections))
-        self._plan, self._owns = actors.plan, owns
-        self._source: _checkpoints.Source | None = None
-        self._route(Session(actors, trainer_id, timeout), routing)
-        # Sent to another process, a pickled copy would be trained in vain.
-        ForkingPickler.register(type(self), lambda table: (_reconnect, (table._whereabouts(),)))
-        ray.util.register_serializer(
-            type(self), serializer=ShardedTable._whereabouts, deserializer=_reconnect
-        )
-
-    def _whereabouts(self) -> dict[str, Any]:
-        names = "name", "address", "trainer_id", "namespace", "timeout", "missing", "optimizer"
-        return {name: getattr(self, name) for name in names}
+    def _attach(self, backend: Backend, history: History) -> None:
+        super()._attach(backend, history)
+        self._session = cast(ShardedBackend, backend).session
+        self._spec = self._session.actors.spec
+        if history.lineage.origins or history.metadata is not None:  # a copy shares its history
+            self._session.read_all("inherit", history.lineage.origins, history.metadata)
+        # Another process gets a handle on this table. Its updates to a pickled copy would be lost.
+        ForkingPickler.register(type(self), lambda table: (_reconnect, (_handle_state(table),)))
+        ray.util.register_serializer(type(self), serializer=_handle_state, deserializer=_reconnect)
 
     def close(self, *, destroy: bool | None = None) -> None:
         """Let go of the table.
 
         `destroy` ends its actors. That is the default for its creator, unless it is `detached`.
         """
-        with self._store.lock.writing:
-            self._session.close(self._owns if destroy is None else destroy)
+        self._backend.close(destroy)
 
     def __enter__(self) -> Self:
         return self
@@ -198,15 +186,20 @@ class ShardedTable(Handle):
     # ---- Where the table is
 
     @property
+    def shards(self) -> int:
+        """How many shards there are."""
+        return self._backend.routing.shards
+
+    @property
     def name(self) -> str:
         """What other processes `connect` to."""
         self._session.actors.keep()
-        return self._plan.name
+        return self._spec.name
 
     @property
     def namespace(self) -> str:
         """The Ray namespace of the table's name and its shards'."""
-        return self._plan.namespace
+        return self._spec.namespace
 
     @property
     def address(self) -> str:
@@ -216,7 +209,7 @@ class ShardedTable(Handle):
     @property
     def table_names(self) -> list[str]:
         """Each shard's name as a Ray actor."""
-        return list(self._plan.table_names)
+        return list(self._spec.table_names)
 
     @property
     def epmap(self) -> list[str]:
@@ -226,12 +219,12 @@ class ShardedTable(Handle):
     @property
     def height_sections(self) -> list[int] | None:
         """The size of each shard's range of keys, or None if they go by hash."""
-        return None if (sections := self._plan.height_sections) is None else list(sections)
+        return None if (sections := self._spec.height_sections) is None else list(sections)
 
     @property
     def trainers(self) -> int | None:
         """How many trainers a step waits for, or None if each update is a step."""
-        return self._plan.trainers
+        return self._spec.trainers
 
     @property
     def trainer_id(self) -> int | None:
@@ -244,7 +237,7 @@ class ShardedTable(Handle):
         return self._session.timeout
 
     def _details(self) -> dict[str, Any]:
-        place = {"name": repr(self._plan.name), "shards": self.shards}
+        place = {"name": repr(self._spec.name), "shards": self.shards}
         try:
             return {**place, **super()._details()}
         except RuntimeError as error:
@@ -258,27 +251,9 @@ class ShardedTable(Handle):
         They have every write that had returned when `prefetch` was called, and none that this
         handle makes afterwards.
         """
-        return self._store.prefetch(as_keys(keys), self._missing_or(missing))
+        return self._backend.prefetch(as_keys(keys), self._missing_or(missing))
 
     # ---- Checkpoints
-
-    def save(
-        self,
-        path: PathLike,
-        *,
-        incremental: bool = False,
-        state: bool = True,
-        metadata: Any = None,
-        overwrite: bool = False,
-    ) -> None:
-        """As a local table's, at one step. The shards write side by side, so all need `path`."""
-        metadata = as_metadata(self.metadata if metadata is None else metadata)
-        options = {"incremental": incremental, "state": state, "overwrite": overwrite}
-        lock = self._store.lock
-        saved = _checkpoints.save(self._session, lock, path, self.missing, metadata, **options)
-        self.metadata = metadata
-        if self._source and self._source.folder.resolve() == saved.folder.resolve():
-            self._source = saved._replace(folder=self._source.folder)
 
     @classmethod
     def load(cls, path: PathLike, **options: Any) -> Self:
@@ -287,18 +262,19 @@ class ShardedTable(Handle):
         `options` are the constructor's, without the settings that the checkpoint has. By default
         the keys are divided as they were.
         """
-        manifest = with_newest(path, lambda manifest: manifest)
-        model = _checkpoints.model_of(manifest)
+        folder = Folder.at(path)
+        manifest = read_manifest(folder)
+        config = _checkpoints.config_of(manifest)
         if stored := sorted(options.keys() & manifest.settings.keys()):
             raise TypeError(f"{', '.join(stored)} comes from the checkpoint; assign it afterwards")
         if all(options.get(name) is None for name in _SIZING):
             options |= _checkpoints.saved_routing(manifest)
 
         def fill(table: Self) -> None:
-            with_newest(path, partial(table._restore, verify=False))
+            with_newest(folder, partial(cls._restore, table, verify=False))
 
         return cls(
-            model.row_shape, dtype=model.dtype, max_rows=model.max_rows, _fill=fill, **options
+            config.shape, dtype=config.dtype, max_rows=config.max_rows, _fill=fill, **options
         )
 
     def restore(self, path: PathLike) -> None:
@@ -306,103 +282,46 @@ class ShardedTable(Handle):
 
         Other handles go on from there. A damaged checkpoint leaves the table as it was.
         """
-        with_newest(path, self._restore)
+        with_newest(Folder.at(path), self._restore)
 
     def _restore(self, manifest: Manifest, verify: bool = True) -> None:
-        model = _checkpoints.model_of(manifest)
-        self._require_room_for(model)
-        with self._store.lock.writing:
-            routing = self._store.routing
-            self._source = _checkpoints.restore(self._session, routing, manifest, verify)
-            self.missing, self.metadata = model.missing, manifest.metadata
+        with self._backend.lock.writing, self._session.opening():
+            _checkpoints.read_into_shards(self._backend, manifest, verify)
+            self._history.came_from(self._backend, manifest)
 
-    def _require_room_for(self, other: EmbeddingTable) -> None:
-        as_max_rows(other.max_rows, self.shards)
-        if (other.row_shape, other.dtype) != (self.row_shape, self.dtype):
-            raise ValueError(
-                f"the stored rows are {other.dim} of {other.dtype}, and this table's are "
-                f"{self.dim} of {self.dtype}; use ShardedTable.load for a new table"
-            )
+    # ---- Pickles
 
-    def refresh(self) -> bool:
-        """Restore a loaded, unchanged table to its folder's newest state; False if it was there."""
-        with self._store.lock.writing, self._store.lock.frozen:
-            source, missing = self._source, self.missing
-            if source is None:
-                raise CheckpointError("only a table that was loaded or restored can refresh")
-            if source.fingerprints != self._session.read_all("fingerprint"):
-                raise CheckpointError(
-                    f"the table was changed since it was loaded from {source.folder}, and a "
-                    "refresh would lose that. Call restore to go back to the folder's state."
-                )
-            if with_newest(source.folder, lambda manifest: manifest.id) == source.id:
-                return False
-            self.restore(source.folder)
-            self.missing = missing
-            return True
-
-    # ---- Copies
-
-    def _reopen(self, settings: Settings, metadata: Any, origins: set[str]) -> None:
-        """Become an empty table with these settings, on the same shards."""
-        session, routing = self._session, self._store.routing
-        with session.opening():
-            session.open(
-                [partial(Part, settings, routing, i, metadata, origins) for i in session.shards]
-            )
-        self.missing, self.metadata, self._source = settings["missing"], deepcopy(metadata), None
-
-    def _origins(self) -> set[str]:
-        """The checkpoints that this table wrote or came from, which a copy may then replace."""
-        return set(self._session.read_all("origins")[0])
-
-    def _become(self, other: EmbeddingTable, origins: Iterable[str] = ()) -> None:
-        """Take on another table's settings, rows and state."""
-        self._require_room_for(other)
-        with self._store.lock.writing, other._store.lock.frozen, self._session.opening():
-            if self.height_sections != getattr(other, "height_sections", None):
-                self._store.routing.check(other.keys(), None)
-            self._reopen(other._settings(), other.metadata, set(origins))
-            for name, source in other._stores().items():
-                for chunk in source.export(list(source.columns), _COPY_ROWS):
-                    self._stores()[name].restore(chunk)
-
-    def _placement(self) -> dict[str, Any]:
-        """What a copy keeps of where the table is. It has a name of its own, and one trainer."""
-        return {
+    def __getstate__(self) -> dict[str, Any]:
+        placement = {
             "shards": self.shards,
             "height_sections": self.height_sections,
-            "threads": self._plan.threads,
+            "threads": self._spec.threads,
             "namespace": self.namespace,
             "timeout": self.timeout,
         }
-
-    def _start_as(self, other: EmbeddingTable, origins: set[str], **options: Any) -> None:
-        options["_fill"] = lambda table: table._become(other, origins)
-        ShardedTable.__init__(self, other.row_shape, dtype=other.dtype, **options)
-
-    def to(self, device: Any) -> Self:
-        """A copy on new shards, with all its settings and state."""
-        copy = object.__new__(type(self))
-        copy._start_as(
-            self, self._origins(), device=device, on_evict=self.on_evict, **self._placement()
-        )
-        return copy
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "placement": self._placement()}
+        return {**super().__getstate__(), "placement": placement}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        local = object.__new__(EmbeddingTable)
-        local.__setstate__(state)
-        self._start_as(local, set(), **state["placement"])
+        snapshot, metadata = Snapshot.from_state(state), state.get("metadata")
+
+        def fill(table: Self) -> None:
+            self._backend.restore(snapshot)
+            self._attach(self._backend, ShardedHistory(metadata=metadata))
+
+        shape, dtype = snapshot.config.shape, snapshot.config.dtype
+        ShardedTable.__init__(self, shape, dtype=dtype, _fill=fill, **state["placement"])
 
 
-def _reconnect(whereabouts: dict[str, Any]) -> ShardedTable:
+def _handle_state(table: ShardedTable) -> dict[str, Any]:
+    names = "name", "address", "trainer_id", "namespace", "timeout", "missing", "optimizer"
+    return {name: getattr(table, name) for name in names}
+
+
+def _reconnect(arguments: dict[str, Any]) -> ShardedTable:
     """Another handle, with what the first had of its own."""
-    missing, optimizer = whereabouts.pop("missing"), whereabouts.pop("optimizer")
-    table = ShardedTable.connect(**whereabouts)
+    missing, optimizer = arguments.pop("missing"), arguments.pop("optimizer")
+    table = ShardedTable.connect(**arguments)
     table.missing = missing
-    if keeps_state(table, optimizer):
+    if optimizer is not None and optimizer.keeps_state_of(table.optimizer):
         table.optimizer = optimizer
     return table

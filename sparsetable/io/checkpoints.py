@@ -1,24 +1,24 @@
 """Opening, checking and compacting the folders that `save` writes."""
 
+from dataclasses import replace
 from typing import Any
 
-from sparsetable._checkpoint import CheckpointError, Manifest, configured, tables, with_newest
-from sparsetable._checkpoint.folder import PathLike
-from sparsetable._checkpoint.reading import Files, check_indexes, is_mappable
+from sparsetable._backend.local import LocalBackend
+from sparsetable._checkpoint import history
+from sparsetable._checkpoint.folder import Folder, PathLike
+from sparsetable._checkpoint.history import History
+from sparsetable._checkpoint.manifest import Manifest, blaming
+from sparsetable._checkpoint.reading import (
+    Files,
+    check_indexes,
+    is_mappable,
+    settings_of,
+    with_newest,
+)
+from sparsetable._store import get_device
+from sparsetable._store.base import Device
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.table import SparseTable
-
-
-def _kind(manifest: Manifest) -> type[SparseTable]:
-    name = manifest.settings.get("kind")
-    for kind in SparseTable, EmbeddingTable:
-        if kind.__name__ == name:
-            return kind
-    raise CheckpointError(f"{manifest.path} holds an unknown {name!r}. Upgrade sparsetable.")
-
-
-def _empty(manifest: Manifest) -> SparseTable:
-    return configured(_kind(manifest), manifest)
 
 
 def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
@@ -32,12 +32,47 @@ def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
         mmap: open it read-only, in constant time, with pages that processes share. This needs a
             full save, and leaves the checksums to `verify`.
     """
-    return with_newest(path, lambda manifest: tables.load(_kind(manifest), manifest, device, mmap))
+    target = get_device(device)
+    if mmap and target.name != "cpu":
+        raise ValueError("mmap=True needs device='cpu'; a GPU's table is read into its memory")
+    return with_newest(Folder.at(path), lambda manifest: _open(manifest, target, mmap))
+
+
+def _open(manifest: Manifest, device: Device, mmap: bool) -> SparseTable:
+    config, past = settings_of(manifest)[0], History()
+    with blaming(manifest.path):
+        backend = LocalBackend(config, device)
+    kind = SparseTable if config.init is None else EmbeddingTable
+    if mmap:
+        # Imported here, since it is slow to import and most programs map nothing.
+        from multiprocessing.reduction import ForkingPickler
+
+        ForkingPickler.register(kind, _for_another_process)
+    else:
+        check_indexes(manifest)  # it is rebuilt, but damage to any file is worth knowing of
+    past.load(backend, manifest, mmap)
+    return kind.from_backend(backend, past)
+
+
+def _for_another_process(table: SparseTable) -> Any:
+    """A worker maps the same files, and so shares their pages, unless a save has removed them."""
+    past, config = table._history, table._backend.config
+    if past.mapped is None or past.source is None or not past.mapped.has_its_files():
+        return table.__reduce_ex__(4)
+    return _map_again, (past.mapped, past.source.folder, config.missing, table.metadata)
+
+
+def _map_again(manifest: Manifest, folder: Folder, missing: str, metadata: Any) -> SparseTable:
+    table = _open(manifest, get_device("cpu"), mmap=True)
+    table._history.came_from(table._backend, replace(manifest, folder=folder))
+    table._backend.configure(missing=missing)
+    table.metadata = metadata
+    return table
 
 
 def info(path: PathLike) -> dict[str, Any]:
     """What a checkpoint holds, from its manifest alone."""
-    return with_newest(path, _summary)
+    return with_newest(Folder.at(path), _summary)
 
 
 def verify(path: PathLike) -> dict[str, Any]:
@@ -48,11 +83,11 @@ def verify(path: PathLike) -> dict[str, Any]:
 
     def read(manifest: Manifest) -> dict[str, Any]:
         check_indexes(manifest)
-        with Files(_empty(manifest), manifest, manifest.saves, "verifying") as files:
+        with Files(manifest, manifest.saves, "verifying") as files:
             files.check()
         return _summary(manifest)
 
-    return with_newest(path, read)
+    return with_newest(Folder.at(path), read)
 
 
 def compact(path: PathLike) -> None:
@@ -60,7 +95,7 @@ def compact(path: PathLike) -> None:
 
     The table is in memory meanwhile. Tables that save to the folder, or refresh from it, carry on.
     """
-    tables.compact(path, _empty)
+    history.compact(Folder.at(path))
 
 
 def _summary(manifest: Manifest) -> dict[str, Any]:

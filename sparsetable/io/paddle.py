@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sparsetable._arrays import DTYPES
+from sparsetable._arrays import DTYPES, bytes_of
+from sparsetable._checkpoint.folder import local_path
 from sparsetable._checks import instance_of
 from sparsetable._store import CPU
 from sparsetable.selected_rows import SelectedRows
@@ -30,7 +30,7 @@ _LONGEST_DESCRIPTION = 1024
 
 def read_paddle(path: str | os.PathLike[str]) -> SelectedRows:
     """Read PaddlePaddle's SelectedRows file. A cut, damaged or foreign one raises ValueError."""
-    with open(path, "rb") as file:
+    with open(local_path(path), "rb") as file:
         try:
             return _read(file)
         except ValueError as error:
@@ -51,11 +51,11 @@ def write_paddle(x: SelectedRows, path: str | os.PathLike[str]) -> None:
     rows, value = (np.ascontiguousarray(CPU.asarray(a)) for a in (x.rows, x.value))
     sizes = (bytes([_SIZE_TAG]) + _varint(size) for size in value.shape)
     description = bytes([_DTYPE_TAG, _CODES[name]]) + b"".join(sizes)
-    with _replacing(Path(path)) as file:
+    with _replacing(local_path(path)) as file:
         file.write(struct.pack("<IQ", 0, len(rows)))
-        file.write(_bytes_of(rows))
+        file.write(bytes_of(rows))
         file.write(struct.pack("<qIi", x.height or 0, 0, len(description)) + description)
-        file.write(_bytes_of(value))
+        file.write(bytes_of(value))
 
 
 @contextmanager
@@ -76,10 +76,6 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _bytes_of(array: NDArray[Any]) -> memoryview:
-    return array.reshape(-1).view(np.uint8).data
 
 
 def _left(file: BinaryIO) -> int:

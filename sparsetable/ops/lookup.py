@@ -28,9 +28,9 @@ class _Lookup:
 
     def __init__(self, w: Any, ids: Any, padding_idx: int | None) -> None:
         self.height = w.height if isinstance(w, SelectedRows) else None
-        self.w = w._as_table() if isinstance(w, SelectedRows) else w
-        if isinstance(self.w, SparseTable):
-            self.device, layout = self.w._store.device, self.w._store.layout
+        self.table = w._backend if isinstance(w, SelectedRows | SparseTable) else None
+        if self.table is not None:
+            self.device, layout = self.table.device, self.table.config.layout
             self.row_shape, self.dtype = layout.shape, layout.read_dtype
         else:
             self.device, self.w = as_tensor(w, "w")
@@ -48,13 +48,14 @@ class _Lookup:
             self.is_padding = self.ids == as_key(padding_idx, "padding_idx")
 
     def checked(self, ids: Array) -> Array:
-        if not isinstance(self.w, SparseTable):
+        if self.table is None:
             check_indices(ids, len(self.w), "id", "w")
         return ids
 
     def rows(self, ids: Array) -> Array:
-        is_table = isinstance(self.w, SparseTable)
-        return self.w[ids] if is_table else take(self.device, self.w, self.checked(ids))
+        if self.table is None:
+            return take(self.device, self.w, self.checked(ids))
+        return self.table.read(ids, self.table.config.missing)
 
 
 @on_its_device
@@ -87,11 +88,11 @@ def lookup_table_grad(
     dense for an array and sparse for the rest.
     """
     lookup = _Lookup(w, ids, padding_idx)
-    xp, is_table = lookup.device.xp, isinstance(lookup.w, SparseTable)
+    xp, is_table = lookup.device.xp, lookup.table is not None
     kept = None if lookup.is_padding is None else xp.flatnonzero(~lookup.is_padding)
     ids = lookup.checked(lookup.ids if kept is None else lookup.ids[kept])
-    if is_table and not isinstance(w, EmbeddingTable):
-        found = lookup.w.has_key(ids)
+    if lookup.table is not None and not isinstance(w, EmbeddingTable):
+        found = lookup.table.has(ids)
         if not found.all():
             raise absent_error(ids[~found].tolist())
     grad = grad.data if isinstance(grad, LoDTensor) else grad

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparsetable._arrays import check_indices
 from sparsetable._checks import instance_of, short_list, whole_number
-from sparsetable._store import device_of, on_its_device
+from sparsetable._store import device_of, get_device, on_its_device
 from sparsetable._store.base import Array, Device
 from sparsetable.keys import as_keys
 from sparsetable.ops.dense import take
@@ -47,22 +47,23 @@ def merge_ids(ids: Any, parts: Iterable[Any], rows: Iterable[Any]) -> Array:
         for part, value in zip(parts, rows, strict=True)
     ]
     known = joined([piece for piece in pieces if len(piece)] or pieces[:1])
-    return _rows_of(known, as_keys(ids, known._device, "ids"))
+    return _rows_of(known, as_keys(ids, get_device(known.device), "ids"))
 
 
 @on_its_device
 def _rows_of(known: SelectedRows, ids: Array) -> Array:
+    device = get_device(known.device)
     positions = SparseTable((), dtype=np.int64, device=known.device)
-    positions[known.rows] = known._device.xp.arange(len(known))
+    positions[known.rows] = device.xp.arange(len(known))
     shape = ids.shape[:-1] if ids.ndim > 1 and ids.shape[-1] == 1 else ids.shape
-    merged = take(known._device, known.value, positions[ids.reshape(-1)])
+    merged = take(device, known.value, positions[ids.reshape(-1)])
     return merged.reshape(shape + merged.shape[1:])
 
 
 @on_its_device
 def split_selected_rows(x: SelectedRows, height_sections: Iterable[int]) -> list[SelectedRows]:
     """Divide `x` into consecutive sections of these heights. Each one's rows count from 0."""
-    device = instance_of("x", x, SelectedRows)._device
+    device = get_device(instance_of("x", x, SelectedRows).device)
     heights = short_list("height_sections", height_sections, _MAX_SHARDS)
     heights = [whole_number("a height section", height) for height in heights]
     whole_number("the number of height_sections", len(heights), 1)

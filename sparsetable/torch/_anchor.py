@@ -25,6 +25,7 @@ from torch.utils.hooks import RemovableHandle
 from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._bridge import (
+    active,
     after_backward,
     is_inside_ddp,
     is_plain_backward,
@@ -185,8 +186,8 @@ class Anchor(nn.Parameter):
     @uncompiled
     def _keep(self, grad: Tensor, to_term: _ToTerm) -> None:
         table = self.table
-        with (device := table._store.device).active(for_torch=True):
-            term = table._without_padding(to_term(to_private_array(grad, device)))
+        with active(device := table._backend.device):
+            term = to_term(to_private_array(grad, device)).without(table.padding_key)
         if not self._hooks:
             return self._accumulate(term)
         self._unhooked = self._unhooked or Pending(device)
@@ -207,7 +208,7 @@ class Anchor(nn.Parameter):
     def _accumulate(self, term: Gradient) -> None:
         # If it is still hidden, a dense step failed, and zero_grad could not see it since.
         if self.pending is None or self.pending.is_stale or self.is_hidden:
-            self.pending = Pending(self.table._store.device)
+            self.pending = Pending(self.table._backend.device)
         self.pending.add(term)
         self.is_hidden = False
         if self._clock != CLOCK.steps:
@@ -222,8 +223,8 @@ class Anchor(nn.Parameter):
 
 
 def _zeros(table: EmbeddingTable, *shape: int) -> Tensor:
-    with (device := table._store.device).active(for_torch=True):
-        return to_tensor(device.xp.zeros(shape, table._store.layout.read_dtype)).clone()
+    with active(device := table._backend.device):
+        return to_tensor(device.xp.zeros(shape, table._backend.config.layout.read_dtype)).clone()
 
 
 class RowGradient(Tensor):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.utils.dlpack import from_dlpack
 from sparsetable._arrays import BFLOAT16
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Device, unrepeated
+from sparsetable._store.interop import current_stream
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _SMALL_BYTES = 64 << 10  # quicker to copy than to find out whether it must be
@@ -21,6 +23,11 @@ _SMALL_BYTES = 64 << 10  # quicker to copy than to find out whether it must be
 def uncompiled(function: _Function) -> _Function:
     """Keep torch.compile out of `function` and all that it calls."""
     return cast(_Function, torch.compiler.disable(function))  # type: ignore[no-untyped-call]
+
+
+def active(device: Device) -> AbstractContextManager[None]:
+    """Inside this, a table's work is on torch's current stream."""
+    return device.active(None if device is CPU else current_stream(device.name))
 
 
 def to_tensor(array: Array) -> Tensor:

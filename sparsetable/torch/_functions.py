@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from sparsetable._bags import Bags, bag_totals, pool_with_winners
+from sparsetable._bags import Bags, bag_gradient, bag_totals, pool_with_winners
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Gradient
 from sparsetable.embedding import EmbeddingTable
@@ -15,11 +15,13 @@ from sparsetable.torch._bridge import new_tensor, to_tensor, uncompiled
 
 
 def lookup(table: EmbeddingTable, keys: Array) -> Tensor:
-    store = table._store
+    store = table._backend
     if store.device is CPU:
         return to_tensor(table.lookup(keys))
     # Tensor.record_stream protects only memory that torch allocated.
-    rows, out = new_tensor(keys.shape + table.row_shape, store.layout.read_dtype, store.device)
+    rows, out = new_tensor(
+        keys.shape + table.row_shape, store.config.layout.read_dtype, store.device
+    )
     store.read(keys, table.missing, out)
     return rows
 
@@ -33,7 +35,10 @@ class Lookup(Function):
     @staticmethod
     def forward(ctx: Any, anchor: Anchor, keys: Array) -> Tensor:
         keys = keys.copy()  # the caller may refill its buffer
-        ctx.anchor, ctx.to_term = anchor, partial(_term, keys, anchor.table._store.layout.width)
+        ctx.anchor, ctx.to_term = (
+            anchor,
+            partial(_term, keys, anchor.table._backend.config.layout.width),
+        )
         return lookup(anchor.table, keys)
 
     @staticmethod
@@ -48,7 +53,7 @@ def _term(keys: Array, width: int, grad: Array) -> Gradient:
 
 
 def pool(table: EmbeddingTable, bags: Bags) -> Tensor:
-    rows = table._store.pool(bags.keys, bags.offsets, bags.mode, bags.weights, table.missing)
+    rows = table._backend.pool(bags.keys, bags.offsets, bags.mode, bags.weights, table.missing)
     return _per_bag(table, bags, rows)
 
 
@@ -58,7 +63,7 @@ class Pool(Function):
         table = anchor.table
         ctx.anchor, ctx.bags, ctx.winners = anchor, bags._replace(keys=bags.keys.copy()), None
         if bags.mode == "max":
-            rows, ctx.winners = pool_with_winners(table._store, bags, table.missing)
+            rows, ctx.winners = pool_with_winners(table._backend, bags, table.missing)
             return _per_bag(table, bags, rows)
         pooled = pool(table, bags)
         if weights is not None and weights.requires_grad:
@@ -72,7 +77,7 @@ class Pool(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
         anchor_grad = weights_grad = None
         if ctx.needs_input_grad[0]:
-            to_term = partial(ctx.anchor.table._pooled_gradient, ctx.bags, winners=ctx.winners)
+            to_term = partial(_pooled_term, ctx.anchor.table, ctx.bags, ctx.winners)
             anchor_grad = ctx.anchor.receive(grad, to_term)
         if ctx.needs_input_grad[1]:
             slopes, numbers = ctx.saved_tensors
@@ -81,9 +86,14 @@ class Pool(Function):
         return anchor_grad, weights_grad, None
 
 
+def _pooled_term(table: EmbeddingTable, bags: Bags, winners: Array, grad: Array) -> Gradient:
+    backend = table._backend
+    return bag_gradient(backend, bags, grad.reshape(-1, backend.config.layout.width), winners)
+
+
 def _slopes(table: EmbeddingTable, bags: Bags, pooled: Tensor) -> tuple[Tensor, Tensor]:
     """For each key: how its bag's result changes with its weight, and which bag that is."""
-    store, width = table._store, table._store.layout.width
+    store, width = table._backend, table._backend.config.layout.width
     slopes = to_tensor(table.lookup(bags.keys).reshape(len(bags.keys), width))
     numbers = store.device.bag_numbers(bags.offsets, len(bags.keys))
     if bags.mode == "mean":

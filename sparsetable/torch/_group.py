@@ -1,15 +1,13 @@
 """One table's entry in an optimizer's param_groups."""
 
 import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
+from sparsetable._backend.interface import Outcome
 from sparsetable._store.base import Gradient
-from sparsetable._store.local import LocalStore
 from sparsetable.optim import SGD
+from sparsetable.torch._bridge import active
 from sparsetable.torch._pending import Pending
-from sparsetable.torch._state import keeping_optimizer
 from sparsetable.torch.modules import TableModule
 
 _PATIENCE = 128  # a table that has a SparseOptimizer may be meant to step less often than the rest
@@ -22,7 +20,7 @@ class TableGroup:
         self.name, self._modules, self.anchor = name, modules, modules[0].anchor
         self.table = self.anchor.table
         self._began_without_rate = self.table.optimizer is None
-        self.is_local = isinstance(self.table._store, LocalStore)
+        self.is_local = not self.table._backend.is_shared
         self._agreed = self._fields()
         self._seen = dict(self._attributes())
         self.settings: dict[str, Any] = {"params": [self.anchor], "lr": 0.0, **self._agreed}
@@ -52,7 +50,7 @@ class TableGroup:
 
     def _attributes(self) -> dict[str, Any]:
         """The fields and a little more, but quicker to get."""
-        return getattr(self.table._optimizer, "__dict__", {})
+        return getattr(self.table._backend.config.optimizer, "__dict__", {})
 
     def agree(self) -> None:
         """Give each side what the other has changed. Where both have, `settings` wins."""
@@ -71,8 +69,7 @@ class TableGroup:
                 "SparseOptimizer and scheduler"
             )
         if "momentum" in edits and not (edits["momentum"] and fields["momentum"]):
-            with keeping_optimizer(self.table):
-                self.table.optimizer = SGD(**fields | edits)  # its rows gain or lose their state
+            self.table.optimizer = SGD(**fields | edits)  # its rows gain or lose their state
         else:
             for name, value in edits.items():
                 setattr(self.table.optimizer, name, value)
@@ -105,38 +102,29 @@ class TableGroup:
                 raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
         return self.anchor.pending
 
-    def check(self, gradient: Gradient) -> None:
+    def prepare(self, gradient: Gradient) -> Any:
         """Raise if the table would refuse `gradient`."""
         try:
-            with self.table._store.device.active(for_torch=True):
-                self.table._check(gradient)
+            with active(self.table._backend.device):
+                return self.table._backend.prepare(gradient)
         except FloatingPointError as error:
             error.add_note(f"The table is that of {self.name}.")
             raise
 
-    def apply(self, gradient: Gradient, reports: list[Callable[[], object]]) -> None:
-        """Step the table. Unless it refuses the gradient, that is used up, whatever else fails.
-
-        Calls to `on_evict` are left in `reports`.
-        """
-        anchor, table = self.anchor, self.table
-        if (on_evict := table._on_evict) is not None:
-            table._on_evict = lambda *gone: reports.append(partial(on_evict, *gone))
+    def apply(self, gradient: Gradient, prepared: Any) -> Outcome:
+        """Step the table. Unless it refuses the gradient, that is used up, whatever else fails."""
+        anchor, backend = self.anchor, self.table._backend
         pending, anchor.pending = anchor.pending, None
         try:
-            with table._store.device.active(for_torch=True):
-                table._apply(gradient)
+            with active(backend.device):
+                outcome = backend.update(gradient) if prepared is None else backend.commit(prepared)
         except FloatingPointError:
             anchor.pending = pending
             raise
-        except MemoryError as error:
-            error.add_note(f"The step got as far as {self.name}: any dense part of it was taken.")
-            raise
-        finally:
-            table._on_evict = on_evict
         anchor.progress.steps += 1
+        return outcome
 
     def no_gradient(self) -> Gradient:
-        xp, layout = self.table._store.device.xp, self.table._store.layout
+        xp, layout = self.table._backend.device.xp, self.table._backend.config.layout
         keys = xp.empty(0, "int64")
         return Gradient(keys, xp.empty((0, layout.width), layout.read_dtype), counts=keys)

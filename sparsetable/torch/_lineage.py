@@ -16,8 +16,9 @@ class Lineage:
         """The rows are now as their owner wants them. `writes` counts those to the parameter."""
         self._steps, self._writes, self._version = self._progress.steps, writes, self._changes()
 
-    def _changes(self) -> int | None:
-        return getattr(self._table._store, "version", None)
+    def _changes(self) -> object:
+        backend = self._table._backend
+        return None if backend.is_shared else backend.version
 
     def check(self, writes: int) -> None:
         if self._changes() != self._version:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from sparsetable._store.base import Array, Device, Gradient
+from sparsetable.torch._bridge import active
 
 
 class Pending:
@@ -32,27 +33,18 @@ class Pending:
     def merged(self) -> Gradient:
         """One row and count for each key, in order of first appearance. They may be changed."""
         if not self.is_merged:
-            with self.device.active(for_torch=True):
+            with active(self.device):
                 self.terms = [self.device.reduce_by_key(self._joined())]
             self.is_merged, self._later = True, 0
         return self.terms[0]
 
     def for_step(self) -> Gradient:
         gradient = self._joined()
-        # Its rows may have been changed since a refused step measured them.
-        gradient.largest = gradient.trial = None
         self.is_due = False  # if the step refuses it, any zero_grad drops it
         return gradient
 
     def _joined(self) -> Gradient:
         if len(self.terms) == 1:
             return self.terms[0]
-        xp, merge = self.device.xp, self.device.reduce_by_key
-        with self.device.active(for_torch=True):
-            terms = [term if term.sources is None else merge(term) for term in self.terms]
-            counts = [xp.ones(len(t.keys), "i8") if t.counts is None else t.counts for t in terms]
-            return Gradient(
-                xp.concatenate([term.keys for term in terms]),
-                xp.concatenate([term.rows for term in terms]),
-                counts=xp.concatenate(counts),
-            )
+        with active(self.device):
+            return Gradient.concatenate(self.terms, self.device)

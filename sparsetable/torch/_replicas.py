@@ -10,7 +10,7 @@ from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
 
 from sparsetable._store.base import Array, Gradient
 from sparsetable.torch import _state
-from sparsetable.torch._bridge import after_backward, to_tensor, uncompiled
+from sparsetable.torch._bridge import active, after_backward, to_tensor, uncompiled
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._pending import Pending
 
@@ -99,7 +99,7 @@ class Replicas:
         all_sizes = torch.stack(self._gather(torch.tensor(sizes), [len(sizes)] * self.size))
         for group, pending, each in zip(self.groups, pendings, all_sizes.T.tolist(), strict=True):
             if max(each) >= 0:
-                with group.table._store.device.active(for_torch=True):
+                with active(group.table._backend.device):
                     group.anchor.pending = self._averaged(group, pending, [max(n, 0) for n in each])
 
     def catch_up(self) -> None:
@@ -112,7 +112,7 @@ class Replicas:
             self.average()
 
     def _averaged(self, group: TableGroup, pending: Pending | None, sizes: list[int]) -> Pending:
-        device = group.table._store.device
+        device = group.table._backend.device
         own = group.no_gradient() if pending is None else pending.merged()
         counts: Array = own.counts
         if self.rank and pending is not None and pending.averaged_counts is not None:
@@ -139,7 +139,7 @@ class Replicas:
         """What this rank applies: all to its replica, or its part to a table that all use."""
         if group.is_local:
             return gradient
-        xp = group.table._store.device.xp
+        xp = group.table._backend.device.xp
         return gradient.take(xp.arange(self.rank, len(gradient.keys), self.size))
 
     def wait(self) -> None:

@@ -7,15 +7,14 @@ waiting.keys, waiting.usage   the keys that wait for admission
 """
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from sparsetable._bounds import Evicted
+from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.manifest import as_metadata
 from sparsetable._store.cpu.device import CPU
 from sparsetable.embedding import EmbeddingTable
@@ -26,7 +25,7 @@ SETTINGS = "settings"
 _ABOUT = ("version", "metadata")
 _PARTS = ("rows", "waiting")
 # How a table is used, rather than what it holds. As with any layer, the constructor decides.
-_POLICIES = ("missing", "admit_after", "max_rows")
+_POLICIES = ("missing", "admit_after", "max_rows", "evict")
 
 
 def is_entry(name: str) -> bool:
@@ -56,58 +55,39 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
         stores[part][name] = column.view(np.uint64) if is_usage else column
     stores["waiting"]["values"] = np.empty((len(stores["waiting"].get("keys", ())), 0), np.uint8)
 
-    loaded = EmbeddingTable.__new__(EmbeddingTable)
-    loaded.__setstate__(
-        {
-            **{name: settings[name] for name in _ABOUT},
-            "device": table.device,
-            "settings": {**settings, "evict": table.evict},
-            "stores": stores,
-        }
-    )
-    if (loaded.row_shape, loaded.dtype) != (table.row_shape, table.dtype):
+    snapshot = Snapshot.from_state({**settings, "settings": settings, "stores": stores})
+    backend, stored = table._backend, snapshot.config
+    if (stored.shape, stored.dtype) != (table.row_shape, table.dtype):
         raise ValueError(
-            f"its rows are {loaded.dim} of {loaded.dtype}, and the module's are {table.dim} of "
+            f"its rows are {stored.dim} of {stored.dtype}, and the module's are {table.dim} of "
             f"{table.dtype}; give the module the same dim and dtype"
         )
-    if getattr(table._store, "is_borrowed", False):
-        return _require_same_rows(table, loaded)
-    rule, stored = table.optimizer, loaded.optimizer
-    if isinstance(rule, SGD) and isinstance(stored, SGD) and not rule.momentum:
-        rule = replace(rule, momentum=stored.momentum)  # which a scheduler may have given it
+    if backend.is_mapped:
+        return _require_same_rows(table, snapshot)
+    own = {name: getattr(table, name) for name in _POLICIES}
+    rule = table.optimizer
+    momentum = getattr(stored.optimizer, "momentum", 0)  # which a scheduler may have given it
+    if isinstance(rule, SGD) and momentum and not rule.momentum:
+        rule = replace(rule, momentum=momentum).for_table()
     if rule is not None:
-        loaded.optimizer = rule  # keeps the state, if it is of the stored kind
-    evictions = []
-    if table.on_evict is not None:
-        loaded.on_evict = lambda *evicted: evictions.append(Evicted(*evicted))
-    for name in _POLICIES:
-        setattr(loaded, name, getattr(table, name))
-    with keeping_optimizer(table):
-        table._become(loaded)
-    for evicted in evictions:
-        table._report(evicted)
+        own["optimizer"] = rule  # keeps the state, if it is of the stored kind
+    outcome = backend.restore(snapshot, **own)
+    table.metadata = settings["metadata"]
+    table.report(outcome)
 
 
-def _require_same_rows(mapped: EmbeddingTable, loaded: EmbeddingTable) -> None:
+def _require_same_rows(mapped: EmbeddingTable, snapshot: Snapshot) -> None:
     """A read-only table takes its own state, so that the model around it can be loaded."""
+    rows = snapshot.sections["rows"]
     if not (
-        (mapped._store.layout, len(mapped)) == (loaded._store.layout, len(loaded))
+        (mapped._backend.config.layout, len(mapped)) == (snapshot.config.layout, rows.rows)
         and all(
-            mapped.has_key(keys).all() and np.array_equal(mapped[keys], rows, equal_nan=True)
-            for keys, rows in loaded.iter_batches()
+            mapped.has_key(chunk["keys"]).all()
+            and np.array_equal(mapped[chunk["keys"]], chunk["values"], equal_nan=True)
+            for chunk in rows.chunks(["keys", "values"])
         )
     ):
         raise ValueError(
             "it has other rows than the module's table, which was loaded with mmap=True and is "
             "read-only; set module.table = module.table.copy() first"
         )
-
-
-@contextmanager
-def keeping_optimizer(table: EmbeddingTable) -> Iterator[None]:
-    """Whoever holds `table.optimizer` still controls the table, if the block leaves its kind."""
-    held = table.optimizer
-    yield
-    if held is not None and type(new := table.optimizer) is type(held):
-        vars(held).update(vars(new))
-        object.__setattr__(new, "__dict__", vars(held))  # a table takes only copies; make them one

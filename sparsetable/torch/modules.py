@@ -14,12 +14,11 @@ from sparsetable._bags import as_bags
 from sparsetable._checks import instance_of, one_of
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Device
-from sparsetable._store.local import LocalStore
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
 from sparsetable.torch import _state
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import uncompiled
+from sparsetable.torch._bridge import active, uncompiled
 from sparsetable.torch._functions import learning_lookup, learning_pool, lookup, pool
 
 # What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
@@ -87,8 +86,7 @@ class TableModule(nn.Module):
         if data.device != anchor.device:
             if anchor.pending is not None:
                 raise RuntimeError("step or zero_grad before moving a table to another device")
-            with _state.keeping_optimizer(self.table):
-                self.table._move(data.device)
+            self.table.move(data.device)
         elif data.is_cpu and data.is_shared() and self._trains_here():  # type: ignore[no-untyped-call]
             raise RuntimeError(
                 "share_memory() cannot share a table's rows: each process would train its own "
@@ -104,7 +102,7 @@ class TableModule(nn.Module):
             self._parameters["anchor"] = anchor
 
     def _trains_here(self) -> bool:
-        return self.anchor.requires_grad and isinstance(self.table._store, LocalStore)
+        return self.anchor.requires_grad and not self.table._backend.is_shared
 
     def _replicate_for_data_parallel(self) -> Self:
         raise RuntimeError("nn.DataParallel cannot copy a table; use DistributedDataParallel")
@@ -162,7 +160,7 @@ class Embedding(TableModule):
             rows = Embedding.forward(self, input.values())
             return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
         anchor = self._parameters["anchor"]
-        with (device := anchor.table._store.device).active(for_torch=True):
+        with active(device := anchor.table._backend.device):
             keys = _keys_of(input, device)
             if anchor.is_learning():
                 return _as_dtype_of(anchor, learning_lookup(anchor, keys))
@@ -192,11 +190,11 @@ class EmbeddingBag(TableModule):
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """A row for each bag: each row of a 2-D `input`, or the flat keys from each offset on."""
         anchor = self._parameters["anchor"]
-        with anchor.table._store.device.active(for_torch=True):
+        with active(anchor.table._backend.device):
             return self._pooled(anchor, input, offsets, per_sample_weights)
 
     def _pooled(self, anchor: Anchor, input: Any, offsets: Any, weights: Any) -> Tensor:
-        device = anchor.table._store.device
+        device = anchor.table._backend.device
         if _is_jagged(input):
             if offsets is not None or input.lengths() is not None:
                 raise ValueError("a nested input must be contiguous, and takes no offsets")
@@ -205,7 +203,7 @@ class EmbeddingBag(TableModule):
         else:
             keys = _keys_of(input, device)
             offsets = self._closed(offsets, keys)
-        bags = as_bags(anchor.table._store, keys, offsets, self.mode, weights)
+        bags = as_bags(anchor.table._backend, keys, offsets, self.mode, weights)
         learned = weights if isinstance(weights, Tensor) and weights.requires_grad else None
         if anchor.is_learning() or (learned is not None and torch.is_grad_enabled()):
             return _as_dtype_of(anchor, learning_pool(anchor, learned, bags))

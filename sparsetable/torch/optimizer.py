@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -113,9 +114,8 @@ class SparseOptimizer(Optimizer):
         if replicas is not None:
             replicas.catch_up()
         steps = self._gradients()
-        if self.dense is not None or replicas is not None or len(steps) > 1:
-            for group, gradient in steps:
-                group.check(gradient)
+        is_joint = self.dense is not None or replicas is not None or len(steps) > 1
+        prepared = [group.prepare(gradient) if is_joint else None for group, gradient in steps]
         reports: list[Callable[[], object]] = []
         try:
             with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
@@ -123,10 +123,11 @@ class SparseOptimizer(Optimizer):
                     self._step_dense(self.dense)  # first, since it cannot be checked beforehand
                 if replicas is not None:
                     replicas.wait()
-                for group, whole in steps:
-                    group.apply(
-                        whole if replicas is None else replicas.share(group, whole), reports
-                    )
+                for (group, gradient), step in zip(steps, prepared, strict=True):
+                    if replicas is not None and not group.is_local:
+                        gradient, step = replicas.share(group, gradient), None
+                    if (outcome := group.apply(gradient, step)).evicted is not None:
+                        reports.append(partial(group.table.report, outcome))
             if replicas is not None:
                 replicas.wait()
         finally:

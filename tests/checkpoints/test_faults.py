@@ -215,13 +215,6 @@ def test_a_table_can_be_saved_as_the_interpreter_exits(tmp_path):
     assert len(st.load(tmp_path)) == 50_000
 
 
-def test_a_save_from_inside_a_save_raises_rather_than_hangs(tmp_path, monkeypatch):
-    table = trained()
-    intercept(monkeypatch, at_call(0, lambda: table.save(tmp_path)))
-    with pytest.raises(st.CheckpointError, match="in the middle of a save"):
-        table.save(tmp_path)
-
-
 @pytest.mark.parametrize("incremental", [False, True])
 def test_a_new_table_does_not_wipe_an_old_checkpoint(tmp_path, incremental):
     old, new = chain(tmp_path), trained(0)

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as some
 
 import sparsetable as st
-from sparsetable._checkpoint import folder as folders
+from sparsetable._checkpoint import saving
 from tests.checkpoints.common import everything, listed, names, trained
 from tests.helpers import DTYPES, EDGE_KEYS, FLOAT_DTYPES, contents, each_optimizer, train
 
@@ -242,7 +242,7 @@ def test_deltas_that_outgrow_their_base_are_compacted(tmp_path):
 
 
 def test_a_chain_of_tiny_deltas_is_bounded(tmp_path, monkeypatch):
-    monkeypatch.setattr(folders, "MAX_DELTAS", 40)
+    monkeypatch.setattr(saving, "MAX_DELTAS", 40)
     table, seen = trained(0), []
     table.insert(np.arange(5000))
     for step in range(42):

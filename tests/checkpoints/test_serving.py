@@ -215,15 +215,15 @@ def test_a_refresh_that_fails_changes_nothing_and_can_be_repeated(tmp_path, monk
     elif fault == "width":
         st.EmbeddingTable(5).save(tmp_path, overwrite=True)
     elif fault == "memory":
-        restore, calls = CpuStore.restore, []
+        restore, calls = CpuStore.plan_put, []
 
         def failing(store, chunk):
             calls.append(1)
-            if len(calls) == 2:
+            if len(calls) == 4:
                 raise MemoryError
-            restore(store, chunk)
+            return restore(store, chunk)
 
-        monkeypatch.setattr(CpuStore, "restore", failing)
+        monkeypatch.setattr(CpuStore, "plan_put", failing)
     with pytest.raises(MemoryError if fault == "memory" else st.CheckpointError):
         replica.refresh()
     assert everything(replica) == old
@@ -238,7 +238,7 @@ def test_a_load_starts_again_if_a_save_removes_its_files(tmp_path, monkeypatch):
     def overtaken(folder):
         manifest = read_manifest(folder)
         if table.step < 7:
-            train(table, [table.step]).save(folder)
+            train(table, [table.step]).save(tmp_path)
         return manifest
 
     monkeypatch.setattr(reading, "read_manifest", overtaken)

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 
 import sparsetable as st
+from tests.contract.halves import in_halves
 from tests.gpu.devices import GPUS, maker
 from tests.helpers import FLOAT_DTYPES
 
@@ -26,17 +27,21 @@ def new_local_table(request):
     return maker(st.SparseTable, request.param)
 
 
-@pytest.fixture(params=["cpu", "sharded", *GPUS])
+@pytest.fixture(params=["cpu", "halves", "sharded", *GPUS])
 def new_table(request):
     """Makes a SparseTable, or a ShardedTable whose absent rows are zeros."""
     if request.param == "sharded":
         return partial(request.getfixturevalue("new_sharded"), shards=2, init=st.init.Constant(0))
+    if request.param == "halves":
+        return in_halves(st.SparseTable)
     return maker(st.SparseTable, request.param)
 
 
-@pytest.fixture(params=["cpu", "sharded", *GPUS])
+@pytest.fixture(params=["cpu", "halves", "sharded", *GPUS])
 def new_embedding(request):
     """Makes an EmbeddingTable."""
     if request.param == "sharded":
         return partial(request.getfixturevalue("new_sharded"), shards=2)
+    if request.param == "halves":
+        return in_halves(st.EmbeddingTable)
     return maker(st.EmbeddingTable, request.param)

@@ -12,7 +12,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.helpers import EDGE_KEYS
+from tests.helpers import EDGE_KEYS, is_undivided
 
 keys = some.one_of(
     some.lists(some.sampled_from(EDGE_KEYS) | some.integers(-30, 30), max_size=40),
@@ -22,7 +22,7 @@ keys = some.one_of(
 
 @pytest.mark.parametrize("dtype", ["int64", "float64"])
 def test_a_table_behaves_like_a_dict(new_table, dtype):
-    is_local = not hasattr(new_table(1), "shards")  # so it has an order, and positions
+    is_local = is_undivided(new_table(1))  # so it has an order, and positions
 
     class Machine(RuleBasedStateMachine):
         def __init__(self):
@@ -30,7 +30,7 @@ def test_a_table_behaves_like_a_dict(new_table, dtype):
             self.table, self.model, self.in_order = new_table((), dtype=dtype), {}, is_local
 
         def teardown(self):
-            if not is_local:
+            if hasattr(self.table, "close"):
                 self.table.close()
 
         @rule(keys=keys, start=some.integers(0, 1000))

@@ -111,7 +111,7 @@ def test_the_policies_agree_with_a_plain_model(new):
             self.gone.update(zip(keys.tolist(), rows.tolist(), strict=True))
 
         def settle(self, batch):
-            waiting = self.table._bounds.waiting.column("keys").tolist()
+            waiting = self.table._backend.stores.logs["waiting"].store.column("keys").tolist()
             self.model.settle(batch, self.gone, waiting)
             self.gone = {}
 
@@ -221,7 +221,7 @@ def test_eviction_among_equals_needs_little_memory(new):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(table) < 1_000_000
-    assert peak < (10 + table._store.RANKING_BYTES) * 1_000_000
+    assert peak < (12 if table.device == "cpu" else 20) * 1_000_000
 
 
 def test_ties_do_not_depend_on_the_order_of_the_rows(new):

@@ -1,4 +1,5 @@
 import copy
+import operator
 import pickle
 
 import numpy as np
@@ -6,12 +7,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sparsetable as st
-from tests.helpers import DTYPES, EDGE_KEYS, contents
+from tests.helpers import DTYPES, EDGE_KEYS, contents, is_undivided
 
 
 def in_order(table, keys):
-    """`keys` as the table should list them: as they came, unless it is sharded."""
-    return sorted(keys, key=table.keys().tolist().index) if hasattr(table, "shards") else keys
+    """`keys` as the table should list them: as they came, unless it is divided."""
+    return keys if is_undivided(table) else sorted(keys, key=table.keys().tolist().index)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "float64"])
@@ -268,3 +269,39 @@ def test_reserve_shrink_and_clear(new_table):
 def test_bad_settings_are_named(new_table, settings, error):
     with pytest.raises(error, match=next(iter(settings))):
         new_table(**{"dim": 2, **settings})
+
+
+@pytest.mark.parametrize("write", ["set", "add"])
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("float16", 70000),
+        ("float16", -7e4),
+        ("bfloat16", 3.4e38),
+        ("float32", 1e300),
+        ("complex64", 1e300),
+        ("complex64", 1e300j),
+    ],
+)
+def test_a_finite_value_that_the_dtype_cannot_hold_is_refused(new_table, write, dtype, value):
+    table = new_table(2, dtype=dtype)
+    with pytest.raises(OverflowError, match=f"{dtype} cannot hold"):
+        getattr(table, write)([1, 2], [[0, 1], [0, value]])
+    assert not len(table)
+    getattr(table, write)(1, [np.inf, 65504])
+    assert table[1][0] == np.inf
+
+
+def test_a_table_is_not_a_matrix_or_a_sequence(new_table):
+    table = new_table(2)
+    table[[5, 0]] = 1
+    for misuse in operator.getitem, operator.delitem, lambda t, at: operator.setitem(t, at, 2):
+        with pytest.raises(TypeError, match="not by key and column"):
+            misuse(table, (5, 0))
+    assert table[[5, 0]].tolist() == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("kind", [st.SparseTable, st.EmbeddingTable])
+def test_a_table_cannot_be_reversed(kind):
+    with pytest.raises(TypeError, match="not reversible"):
+        reversed(kind(2))

@@ -30,7 +30,7 @@ def handles(table, trainers, **options):
 
 
 def keys_of(table, shard):
-    return KEYS[table._store.routing.owners(KEYS) == shard]
+    return KEYS[table._backend.routing.owners(KEYS) == shard]
 
 
 def on_shard(table, shard, function):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sparsetable as st
-from tests.distributed.common import ADAM, COUNTING, KEYS, count, intercept, on_shard
+from tests.distributed.common import ADAM, COUNTING, KEYS, count, intercept, keys_of, on_shard
 from tests.helpers import contents, train
 
 SETTINGS = {**ADAM, "admit_after": 2, "dtype": "bfloat16", "padding_key": 0}
@@ -126,7 +126,7 @@ def test_a_path_that_a_shard_does_not_share_is_refused(new_sharded, tmp_path, ha
         from dataclasses import replace
 
         save = shard.rows.save
-        shard.rows.save = lambda order: save(replace(order, folder=elsewhere))
+        shard.rows.save = lambda order: save(replace(order, folder=type(order.folder)(elsewhere)))
 
     on_shard(train(table, 2), 1, move)
     with pytest.raises(st.CheckpointError, match="all the machines share"):
@@ -146,3 +146,32 @@ def test_a_save_for_serving_is_refreshed(new_sharded, tmp_path):
     for table, message in (server, "changed since"), (trainer, "loaded or restored"):
         with pytest.raises(st.CheckpointError, match=message):
             table.refresh()
+
+
+def test_a_pickle_that_holds_a_key_twice_is_refused(new_sharded):
+    state = train(new_sharded(2, **ADAM), 1).__getstate__()
+    keys = state["stores"]["rows"]["keys"]
+    keys[0] = keys[1]
+    with pytest.raises(ValueError, match="a key twice"):
+        object.__new__(new_sharded).__setstate__(state)
+
+
+@pytest.mark.parametrize("way", ["copy", "load"])
+def test_each_shard_of_a_twin_halves_its_counts_when_the_originals_does(new_sharded, tmp_path, way):
+    table = new_sharded((), **COUNTING, max_rows=20, evict="lfu")
+    hot = np.repeat(keys_of(table, 0)[:3], 30)  # 90 of the 100 writes after which it halves them
+    count(table, hot)
+    table.save(tmp_path)
+    twin = table.copy() if way == "copy" else new_sharded.load(tmp_path)
+    for each in table, twin:
+        count(each, hot[:10])
+        assert each.usage(hot[::30])[1].tolist() == [20, 15, 15]
+
+
+def test_a_handle_keeps_its_missing_through_a_refresh(new_sharded, tmp_path):
+    trainer = st.EmbeddingTable(2, missing="zeros")
+    trainer.save(tmp_path)
+    server = new_sharded.load(tmp_path)
+    trainer.missing = "error"
+    trainer.save(tmp_path)
+    assert (server.refresh(), server.missing) == (True, "zeros")

@@ -1,10 +1,11 @@
-"""How a process comes to be in a cluster. Each test has a new interpreter."""
+"""How a process comes to be in a cluster. A test that starts one has a new interpreter."""
 
+import re
 import sys
 
 import pytest
 
-from tests.helpers import run_python
+from tests.helpers import ROOT, run_python
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's list of sockets")
@@ -77,6 +78,53 @@ def test_shards_go_to_the_nodes_in_epmap_or_else_to_different_ones(tmp_path):
             second.kill_all_processes(check_alive=False, allow_graceful=True)
     """
     run_python(code, HOME=str(tmp_path), RAY_ADDRESS="")
+
+
+@pytest.mark.parametrize("how", ["start", "start in a thread", "connect"])
+def test_a_sigterm_handler_that_was_set_first_stays(how, tmp_path, request):
+    code = f"""
+        import signal
+        from concurrent.futures import ThreadPoolExecutor
+
+        import ray
+        from sparsetable.distributed import ShardedTable
+
+        signal.signal(signal.SIGTERM, lambda *_: print("handled"))
+        make = lambda: ShardedTable(2, shards=1)
+        pool = ThreadPoolExecutor()
+        table = pool.submit(make).result() if "thread" in {how!r} else make()
+        signal.raise_signal(signal.SIGTERM)
+        table.close()
+        ray.shutdown()
+        signal.raise_signal(signal.SIGTERM)
+    """
+    address = request.getfixturevalue("cluster") if how == "connect" else ""
+    assert run_python(code, HOME=str(tmp_path), RAY_ADDRESS=address).count("handled") == 2
+
+
+def test_ray_still_has_the_private_names_that_are_used(cluster, monkeypatch):
+    from ray._private import ray_constants
+
+    from sparsetable.distributed import _ray_private
+
+    _ray_private.kv_put("tests", "key", "value")
+    assert (_ray_private.kv_get("tests", "key"), _ray_private.kv_get("", "key")) == (b"value", None)
+    _ray_private.kv_delete("tests", "key")
+    assert _ray_private.kv_get("tests", "key") is None
+    monkeypatch.setenv("RAY_ADDRESS", cluster)
+    assert _ray_private.auto_address() == cluster
+    monkeypatch.setattr(ray_constants, "ENABLE_RAY_CLUSTER", True)
+    with _ray_private.single_machine():
+        assert ray_constants.ENABLE_RAY_CLUSTER is False
+    assert ray_constants.ENABLE_RAY_CLUSTER is True
+
+
+def test_private_names_of_ray_have_one_home_and_mocks_have_none():
+    sources = {path: path.read_text("utf-8") for path in (ROOT / "sparsetable").rglob("*.py")}
+    private = r"\bray\._|internal_kv"
+    users = [path.name for path, text in sources.items() if re.search(private, text)]
+    assert users == ["_ray_private.py"]
+    assert [path for path, text in sources.items() if "unittest" in text] == []
 
 
 def test_connect_and_bad_settings_start_no_cluster():

@@ -37,7 +37,7 @@ def assert_restored(table, path, trainer=None):
     assert contents(train(trainer or table, range(3, 6))) == contents(train(expected, range(3, 6)))
 
 
-@pytest.mark.parametrize("during", ["read", "apply", "save"])
+@pytest.mark.parametrize("during", ["read", "update", "save"])
 def test_a_shard_that_dies_in_a_call_is_reported_and_restored(saved, tmp_path, during):
     def doom(shard):
         work = getattr(shard.rows, during)
@@ -45,12 +45,12 @@ def test_a_shard_that_dies_in_a_call_is_reported_and_restored(saved, tmp_path, d
 
     calls = {
         "read": lambda: saved.lookup(KEYS),
-        "apply": lambda: count(saved),
+        "update": lambda: count(saved),
         "save": lambda: saved.save(tmp_path, incremental=True),
     }
     on_shard(saved, 1, doom)
     assert_lost(calls[during])
-    for call in *calls.values(), lambda: len(saved):  # Ray has restarted it, with no rows
+    for call in *calls.values(), lambda: len(saved):
         assert_lost(call)
     assert_restored(saved, tmp_path)
     saved.save(tmp_path, incremental=True)
@@ -68,6 +68,25 @@ def test_a_shard_that_was_ended_for_good_is_replaced_for_every_handle(saved, tmp
     rescuer = ShardedTable.connect(saved.name)
     assert_restored(rescuer, tmp_path, trainer=other)
     saved.close()
+    assert names() == []
+
+
+def test_shards_are_not_restartable_which_would_make_them_the_first_that_ray_kills(saved):
+    os.kill(on_shard(saved, 1, lambda shard: os.getpid()), signal.SIGKILL)
+    with pytest.raises(ray.exceptions.ActorDiedError):
+        on_shard(saved, 1, lambda shard: None)
+    assert names() == saved.table_names[:1]
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_table_that_has_lost_every_shard_is_restored(cluster, tmp_path, detached):
+    table = train(ShardedTable(2, shards=1, detached=detached, timeout=TIMEOUT, **ADAM), 3)
+    table.save(tmp_path)
+    os.kill(on_shard(table, 0, lambda shard: os.getpid()), signal.SIGKILL)
+    while names():
+        time.sleep(0.05)
+    assert_restored(ShardedTable.connect(table.name) if detached else table, tmp_path, table)
+    table.close(destroy=True)
     assert names() == []
 
 

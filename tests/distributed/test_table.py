@@ -6,9 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sparsetable as st
-from sparsetable._store.base import Gradient
 from sparsetable.distributed import _parcel
-from sparsetable.distributed._routing import Batch, Routing
 from tests.distributed.common import ADAM, COUNTING, KEYS, count, keys_of, on_shard, record_calls
 from tests.helpers import EDGE_KEYS, contents, each_optimizer, train
 
@@ -78,27 +76,6 @@ def test_a_message_arrives_equal_even_if_its_pieces_lie_apart(rows, most):
         assert_array_equal(got, sent, strict=True)
 
 
-@pytest.mark.parametrize("size", [0, 1, 33, 5000])
-@pytest.mark.parametrize("form", ["plain", "strided", "broadcast", "transposed"])
-def test_a_batch_is_divided_and_summed_as_numpy_would(size, form):
-    rng, routing = np.random.default_rng(size), Routing(5)
-    keys, wide = rng.integers(-size, size + 1, size) << 40, rng.standard_normal((size, 6))
-    rows = {
-        "plain": wide[:, :3].copy(),
-        "strided": wide[:, :3],
-        "broadcast": np.broadcast_to([1.0, -2, 3], (size, 3)),
-        "transposed": np.asfortranarray(wide[:, :3]),
-    }[form]
-    batch = Batch(keys, routing)
-    sums, largest = batch.sums(Gradient(keys, rows))
-    expected = sorted(dict.fromkeys(keys.tolist()), key=lambda k: routing.owners(np.array([k]))[0])
-    assert batch.distinct.tolist() == expected
-    assert batch.counts(None).tolist() == [(keys == key).sum() for key in expected]
-    assert sums.tolist() == [sum(rows[keys == key]).tolist() for key in expected]
-    assert np.abs(sums).max(initial=0) <= largest < 100
-    assert_array_equal(batch.spread([k for (k,) in batch.split()], np.empty_like(keys)), keys)
-
-
 def test_keys_that_change_between_calls_are_divided_anew(new_sharded):
     table, keys = new_sharded((), **COUNTING), KEYS.copy()
     table.lookup(keys)
@@ -151,26 +128,13 @@ def test_an_overflow_on_one_shard_changes_none(new_sharded, shard):
     assert (len(table), table.step) == (len(KEYS), 1)
 
 
-def test_the_hash_is_even_and_is_the_one_that_checkpoints_name():
-    for keys in np.arange(30_000), np.arange(30_000) << 40, np.arange(30_000) * -6:
-        assert np.bincount(Routing(3).owners(keys)) == pytest.approx([10_000] * 3, rel=0.04)
-    assert Routing(1000).description()["hash"] == 1
-    assert Routing(1000).owners(np.array(EDGE_KEYS)).tolist() == [
-        328,
-        741,
-        667,
-        713,
-        604,
-        333,
-        32,
-        254,
-    ]
-
-
 def test_height_sections_route_by_ranges(new_sharded):
     table = new_sharded((), height_sections=[4, 0, 6], padding_key=-1, **COUNTING)
     count(table, [9, 3, -1, 4, 0])
-    held = [on_shard(table, i, lambda shard: shard.rows.table.keys().tolist()) for i in range(3)]
+    held = [
+        on_shard(table, i, lambda shard: shard.rows.backend.export(["keys"])["keys"].tolist())
+        for i in range(3)
+    ]
     assert held == [[3, 0], [], [9, 4]]
     assert table[[-1, 4, 5]].tolist() == [0, 1, 0]
     assert (10 in table, table.erase([-5, 10])) == (False, 0)

@@ -126,7 +126,7 @@ def test_waiting_for_a_save_is_not_waiting_for_a_trainer(new_sharded):
 
     def hold_up():
         time.sleep(0.3)
-        with table._store.lock.frozen:
+        with table._backend.frozen:
             time.sleep(2.5)
         count(second)
 
@@ -177,10 +177,10 @@ def test_trainers_keep_to_one_round_for_a_step(new_sharded, monkeypatch, trainer
     assert [method for method, _ in calls] == ["step"] * 20
 
 
-def test_a_hold_lapses_when_its_holder_falls_silent(new_sharded):
+def test_a_lease_lapses_when_its_holder_falls_silent(new_sharded):
     table = new_sharded((), **COUNTING)
     (silent,) = handles(table, 1, timeout=1)
-    with pytest.raises(TimeoutError, match="silent"), silent._store.lock.frozen:
+    with pytest.raises(TimeoutError, match="silent"), silent._backend.frozen:
         count(table)
         len(silent)
     count(silent)
@@ -211,7 +211,7 @@ def test_trainers_that_race_towards_an_overflow_change_all_shards_or_none(new_sh
     barrier, waited = threading.Barrier(3), set()
 
     def all_step_before_any_holds(method, shard, send):
-        if method == "hold" and threading.get_ident() not in waited:
+        if method == "lease" and threading.get_ident() not in waited:
             waited.add(threading.get_ident())
             barrier.wait(10)
         return send()
@@ -229,7 +229,7 @@ def test_a_long_read_of_one_shard_keeps_its_hold_on_the_others(new_sharded):
     (reader,) = handles(table, 1, timeout=1)
 
     def read():
-        with reader._store.lock.frozen:
+        with reader._backend.frozen:
             started.set()
             return [time.sleep(0.1) or rows[0] for _, rows in reader.iter_batches(1)]
 

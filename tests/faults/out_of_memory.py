@@ -57,7 +57,7 @@ def sweep(method, size, scenes):
     st.set_num_threads(1)  # OpenMP ends the process if it cannot start a thread
     for scene in scenes:
         with tempfile.TemporaryDirectory() as root, without_fsync():
-            stage, attempts, refusals = Stage(Path(root), size, scene), 0, 0
+            stage, attempts, refusals = Stage(Path(root), size, scene, modest=True), 0, 0
             for error in method(stage):
                 attempts += 1
                 try:

@@ -29,7 +29,7 @@ SCENES = {
     "optimizer": ("bounded", lambda s, t: setattr(t, "optimizer", st.optim.Adagrad())),
     "reserve": ("bounded", lambda s, t: t.reserve(10 * s.size)),
     "shrink": ("bounded", lambda s, t: t.shrink()),
-    "_become": ("bounded", lambda s, t: t._become(s.spare)),
+    "restore": ("bounded", lambda s, t: t._backend.restore(s.spare._backend.snapshot())),
     "SelectedRows.set": ("selected", lambda s, t: t.set(s.keys, s.rows)),
     "erase": ("loaded", lambda s, t: t.erase(s.keys)),
     "clear": ("loaded", lambda s, t: t.clear()),
@@ -40,13 +40,17 @@ SCENES = {
 
 
 class Stage:
-    """Sets a scene again and again, with tables of about `size` rows."""
+    """Sets a scene again and again, with tables of about `size` rows.
 
-    def __init__(self, root, size, name):
+    A call has more keys than `max_rows`, and halves the counts, unless it is `modest`.
+    """
+
+    def __init__(self, root, size, name, modest=False):
         self.root, self.folder, self.size = root, root / "table", size
         self.start, self.call = SCENES[name]
         self.keys = np.arange(size // 2, 3 * size) % (5 * size // 2)
         self.keys = np.concatenate([self.keys, self.keys[size:]])  # held, waiting, new, repeated
+        self.keys = self.keys[::4].copy() if modest else self.keys
         self.rows = np.ones((len(self.keys), 4), np.float32)
         settings = {"admit_after": 2, "max_rows": size, "evict": "lfu", "padding_key": size - 1}
         self.model = st.EmbeddingTable(4, optimizer=st.optim.Adam(), seed=0, **settings)
@@ -75,7 +79,7 @@ class Stage:
         return table
 
     def selected(self):
-        return st.SelectedRows(np.arange(self.size) // 2, self.rows[: self.size])
+        return st.SelectedRows(np.arange(self.size) // 2, np.ones((self.size, 4), np.float32))
 
     def bounded(self):
         self.spare = st.EmbeddingTable(4, seed=1)
@@ -130,14 +134,15 @@ class Stage:
 
     def check(self):
         """Returns whether the call took place. Either way, the table must be fit to go on."""
-        table = self.table._as_table() if self.start == "selected" else self.table
-        assert enters(table._store.lock.writing).wait(30), "the table is still locked"
+        table = self.table
+        assert enters(table._backend.lock.writing).wait(30), "the table is still locked"
         state = self.state()
         assert state in (self.before, self.after), "the call is half done"
         if state != self.after:
             self.play()
             assert self.state() == self.after, "the call cannot be repeated"
-        assert np.array_equal(table.index(table.keys()), np.arange(len(table)))
+        keys = table.rows if self.start == "selected" else table.keys()
+        assert np.array_equal(table.index(keys), np.arange(len(table)))
         if self.start in ("behind", "far_behind"):
             assert not table.refresh()
         elif self.start in ("loaded", "changed"):

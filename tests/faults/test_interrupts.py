@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 import sparsetable as st
-from sparsetable._checkpoint import Lineage, Saving
+from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.saving import Lineage, Saving
 from tests.faults.scenes import SCENES, Stage, without_fsync
 
 # These only read and convert, so a signal in them is like one at their call.
-PURE = {"manifest", "npy", "reading", "_checks", "_settings", "_arrays", "optim", "init", "base"}
+PURE = {"manifest", "npy", "_checks", "config", "_arrays", "optim", "init"}
 WATCHED = {str(path) for path in Path(st.__file__).parent.rglob("*.py") if path.stem not in PURE}
 WATCHED.add(contextlib.__file__)
 
@@ -94,7 +95,7 @@ def test_a_save_can_be_interrupted_while_it_waits(held, tmp_path):
     table, inside, done = st.SparseTable(2), threading.Event(), threading.Event()
 
     def hold_and_interrupt():
-        with Saving(tmp_path, Lineage()) if held == "folder" else table._store.lock.frozen:
+        with Saving(Folder.at(tmp_path), Lineage()) if held == "folder" else table._backend.frozen:
             inside.set()
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
@@ -117,6 +118,6 @@ def test_a_save_refuses_rows_that_a_handler_changed_under_it(tmp_path, monkeypat
     table[[1, 2]] = 1
     table.save(tmp_path)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="changed during"):
-        patch.setattr("sparsetable._checkpoint.npy.write_all", lambda *_: table.add(1, 1))
+        patch.setattr("sparsetable._checkpoint.folder.File.write", lambda *_: table.add(1, 1))
         table.save(tmp_path)
     assert st.load(tmp_path)[1].tolist() == [1, 1]

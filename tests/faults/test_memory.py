@@ -2,22 +2,17 @@
 
 import platform
 import subprocess
-import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
 
 import sparsetable as st
-from sparsetable._store.whole import whole
+from sparsetable._backend import eviction
 from tests.faults.scenes import SCENES
 from tests.helpers import run_python
 
 needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="steers glibc's malloc")
-needs_sound_python = pytest.mark.skipif(
-    sys.version_info >= (3, 12), reason="Python itself crashes if a function or dict cannot be made"
-)
-WITH_FILES = ["save", "refresh", "refresh in full"]
 
 
 @pytest.fixture(scope="module")
@@ -36,19 +31,11 @@ def errors_in(method, size, scenes, **variables):
 
 
 @needs_glibc
-@needs_sound_python
 @pytest.mark.measures_memory
-def test_any_allocation_may_fail(failing_malloc):
-    scenes = [name for name in SCENES if name not in WITH_FILES]
-    variables = {"LD_PRELOAD": failing_malloc, "PYTHONMALLOC": "malloc"}
-    assert min(errors_in("failing_each_allocation", 24, scenes, **variables)) > 0
-
-
-@needs_glibc
-@needs_sound_python
-@pytest.mark.measures_memory
-def test_any_allocation_but_a_small_objects_may_fail_among_files(failing_malloc):
-    assert min(errors_in("failing_each_allocation", 24, WITH_FILES, LD_PRELOAD=failing_malloc)) > 0
+def test_any_arrays_allocation_may_fail(failing_malloc):
+    assert (
+        min(errors_in("failing_each_allocation", 24, list(SCENES), LD_PRELOAD=failing_malloc)) > 0
+    )
 
 
 @needs_glibc
@@ -66,12 +53,20 @@ def test_a_real_cap_may_be_reached():
     assert min(errors_in("under_rising_caps", 8000, scenes, **variables)) > 0
 
 
-def test_an_error_after_the_change_says_not_to_repeat_the_call():
-    table = st.SparseTable(1)
+def test_what_a_vast_call_has_no_memory_to_evict_goes_with_the_next_write(monkeypatch):
+    gone = []
+    table = st.EmbeddingTable(1, max_rows=4, on_evict=lambda keys, _: gone.extend(keys))
+    table.insert([-1, -2])
 
-    def fail():
-        raise MemoryError
+    def lowest(store, count, order, spared=None):
+        if spared is None:
+            raise MemoryError
+        return real(store, count, order, spared)
 
-    with pytest.raises(MemoryError, match="took effect"):
-        whole(table._store, lambda: table.add(1, 1), fail)
-    assert table[1] == 1
+    with monkeypatch.context() as patch:
+        real = eviction.lowest
+        patch.setattr(eviction, "lowest", lowest)
+        table.set(range(10), 1)
+    assert (sorted(gone), sorted(table)) == ([-2, -1], list(range(10)))
+    table.set(10, 1)
+    assert (len(table), sorted([*gone, *table])) == (4, list(range(-2, 11)))

@@ -48,7 +48,7 @@ BETAS = some.sampled_from([0, 0.011, 0.1, 0.5, 0.9, 0.99, 0.999, 0.99998])
 
 @given(some.lists(some.tuples(BETAS, BETAS), min_size=1, max_size=6))
 def test_tame_betas_in_any_order_keep_the_ratio_within_its_bound(history):
-    history = [b for b in history if overflow.is_tame(st.optim.Adam(betas=b)._rule(1))]
+    history = [b for b in history if overflow.is_tame(st.optim.Adam(betas=b).rule(1))]
     assume(history)
     table, rng = st.EmbeddingTable(256, optimizer=st.optim.Adam(0)), np.random.default_rng(0)
     for betas in np.repeat(history, 10, axis=0):

@@ -1,5 +1,8 @@
 """Which blocks hold signal handlers back."""
 
+import _signal
+import _thread
+import faulthandler
 import os
 import signal
 import threading
@@ -9,7 +12,7 @@ from contextlib import nullcontext
 import pytest
 
 from sparsetable._store.lock import Lock
-from sparsetable._store.signals import interruptible, uninterrupted
+from sparsetable._store.signals import handle_signals, uninterrupted
 
 
 @pytest.fixture
@@ -88,18 +91,49 @@ def test_a_handler_gets_the_lock_that_its_thread_is_waiting_for(held, wanted):
     in_thread(lambda: lock.writing.__enter__())  # nothing is left held
 
 
-@pytest.mark.parametrize("early", [False, True])
-def test_handlers_run_in_an_interruptible_block_and_wait_again_after_it(handled, early):
+def test_handlers_run_where_a_block_allows_it_and_wait_again_afterwards(handled):
     with uninterrupted(), uninterrupted():
+        signal.raise_signal(signal.SIGINT)
         with pytest.raises(KeyboardInterrupt):
-            if early:
-                signal.raise_signal(signal.SIGINT)
-            with interruptible():
-                signal.raise_signal(signal.SIGINT)
-                pytest.fail("the handler waited")
+            handle_signals()
         send()
         assert not handled
     assert handled == [1]
+
+
+def test_a_simulated_interrupt_waits_too():
+    reached = []
+    with pytest.raises(KeyboardInterrupt), uninterrupted():
+        _thread.interrupt_main()
+        reached.append(time.sleep(0))
+    assert reached
+
+
+def test_the_private_module_is_what_signal_wraps(handled):
+    for number in signal.valid_signals():
+        assert _signal.getsignal(number) == signal.getsignal(number)
+
+
+def test_handlers_are_as_before_after_a_block_unless_it_set_one(handled):
+    before = signal.getsignal(signal.SIGUSR1)
+    with uninterrupted():
+        pass
+    assert signal.getsignal(signal.SIGUSR1) is before
+    with uninterrupted():
+        saved = signal.signal(signal.SIGUSR1, print)
+    assert signal.signal(signal.SIGUSR1, saved) is print
+    send()
+    assert handled == [1]
+
+
+def test_a_handler_that_was_installed_in_c_stays(handled, tmp_path):
+    with open(tmp_path / "stacks", "w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        with uninterrupted():
+            send()
+        send()
+        faulthandler.unregister(signal.SIGUSR1)
+    assert ((tmp_path / "stacks").read_text().count("in send"), handled) == (2, [1, 1])
 
 
 def test_a_write_on_another_thread_holds_no_handler_back(handled):
@@ -145,3 +179,28 @@ def test_a_frozen_hold_that_is_dropped_lets_writers_in():
     writer.start()
     writer.join(30)
     assert not writer.is_alive()
+
+
+@pytest.mark.parametrize("in_handler", [False, True])
+def test_a_handler_that_another_has_just_set_waits_too(handled, in_handler):
+    """As in programs whose second Ctrl-C does more than the first."""
+    second, seen = signal.getsignal(signal.SIGUSR1), []
+
+    def write():
+        with Lock().writing:
+            send()
+            seen.extend(handled)
+
+    def first(*_):
+        signal.signal(signal.SIGUSR1, second)
+        if in_handler:
+            write()
+
+    signal.signal(signal.SIGUSR1, first)
+    with uninterrupted():
+        send()
+        handle_signals()
+        if not in_handler:
+            write()
+    assert (seen, handled) == ([], [1])
+    assert signal.getsignal(signal.SIGUSR1) is second

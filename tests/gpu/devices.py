@@ -83,7 +83,7 @@ class SeenFromTheHost:
             return SeenFromTheHost(result) if type(result) is type(self.table) else to_host(result)
         if not out.flags.writeable:
             pytest.skip("CuPy has no read-only arrays")
-        device = self.table._store.device
+        device = self.table._backend.device
         with device.active():
             there = device.xp.asarray(out)
         try:
@@ -93,7 +93,7 @@ class SeenFromTheHost:
         return out if result is there else to_host(result)
 
 
-for _name in "len", "iter", "contains", "getitem", "setitem", "delitem", "repr":
+for _name in "len", "iter", "contains", "getitem", "setitem", "delitem", "repr", "getstate":
     setattr(
         SeenFromTheHost,
         f"__{_name}__",

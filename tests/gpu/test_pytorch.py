@@ -76,13 +76,13 @@ def test_a_checked_gradient_is_not_grouped_again(emulated):
     table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), device=emulated.name, capacity=9)
     table[[1, 2]] = 0
     gradient = Gradient(emulated.put([1, 2, 1]), emulated.put(torch.ones(3, 2)))
-    table._check(gradient)
+    step = table._backend.prepare(gradient)
     before = emulated.machine.waits
-    table._apply(gradient)
+    table._backend.commit(step)
     assert emulated.machine.waits == before
     table.erase(1)  # which moves key 2 to another slot
     table[3] = 0
-    table._apply(gradient)
+    table._backend.commit(step)
     assert table[[2, 3]].tolist() == [[-2, -2], [0, 0]]
 
 
@@ -90,7 +90,7 @@ def test_a_table_moves_in_place(gpu):
     table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), admit_after=2)
     table[1] = 5
     table.update([2], [[1, 1]])
-    table._move(gpu.name)
+    table.move(gpu.name)
     table.update([1, 2], [[1, 1], [0, 0]])
     assert (table.device, table[1].tolist(), len(table)) == (gpu.name, [4, 4], 2)
 

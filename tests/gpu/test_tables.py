@@ -186,7 +186,7 @@ def test_work_is_ordered_with_torchs_stream(emulated, monkeypatch):
     table.lookup([1])
     assert (ours.after[theirs], theirs.after[ours]) == (5, ours.after[ours])
     before = ours.after[ours]
-    with get_device(emulated.name).active(for_torch=True):
+    with get_device(emulated.name).active(theirs):
         table.lookup([1])
     assert theirs.after[theirs] > 5
     assert ours.after[ours] == before

@@ -1,25 +1,12 @@
 # NumPy arrays as the kernels see them. Callers have checked their types and sizes.
-
-cimport numpy as cnp
-from cpython.ref cimport Py_INCREF
-from libc.stdint cimport int64_t
-
-from sparsetable._store.cpu.recycle cimport Lease, lease
-
-import numpy as np
-
-cnp.import_array()
-
-
-cdef extern from "numpy/arrayobject.h":
-    object PyArray_NewFromDescr(
-        type kind, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, cnp.npy_intp* strides,
-        void* data, int flags, void* parent,
-    )
+#
+# Uses: nothing
 
 
 cdef enum:
     LINE = 64  # bytes in a cache line
+    CHUNK = 2048  # keys that one probe, or one task, takes
+    AHEAD = 160  # cache lines between a prefetch and its use
     MAX_AXES = 64
 
 
@@ -58,7 +45,7 @@ cdef inline int64_t* integers_of(cnp.ndarray array) noexcept:
     return <int64_t*>data_of(array)
 
 
-cdef inline Py_ssize_t whole_lines(Py_ssize_t size) noexcept nogil:
+cdef inline Py_ssize_t round_to_lines(Py_ssize_t size) noexcept nogil:
     return (size + LINE - 1) // LINE * LINE
 
 
@@ -99,6 +86,11 @@ cdef inline cnp.ndarray new_rows(cnp.npy_intp count, tuple inner, cnp.dtype dtyp
     return new_array(1, &count, inner, dtype)
 
 
+def empty(tuple shape, dtype):
+    """np.empty(shape, dtype), in memory that a loop gets back without faulting it in again."""
+    return new_array(0, NULL, shape, np.dtype(dtype))
+
+
 cdef cnp.dtype BOOL = np.dtype(bool), BYTE = np.dtype(np.uint8), INT64 = np.dtype(np.int64)
 
 
@@ -110,7 +102,7 @@ cdef struct Scratch:
 
 cdef cnp.ndarray new_scratch(Scratch* scratch, Py_ssize_t share, int threads):
     """Point `scratch` at new memory, which lasts as long as the array that is returned."""
-    scratch.share = whole_lines(share)
+    scratch.share = round_to_lines(share)
     cdef cnp.ndarray memory = new_rows(scratch.share * threads, (), BYTE)
     scratch.data = cnp.PyArray_BYTES(memory)
     return memory
@@ -120,7 +112,7 @@ cdef inline char* share_of(Scratch scratch, int thread) noexcept nogil:
     return scratch.data + thread * scratch.share
 
 
-cdef inline void* carve(char** memory, Py_ssize_t size) noexcept nogil:
+cdef inline void* bump_allocate(char** memory, Py_ssize_t size) noexcept nogil:
     """Take whole cache lines for `size` bytes from the front of `memory`."""
-    memory[0] += whole_lines(size)
-    return memory[0] - whole_lines(size)
+    memory[0] += round_to_lines(size)
+    return memory[0] - round_to_lines(size)

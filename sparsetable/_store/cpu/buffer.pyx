@@ -2,11 +2,12 @@
 
 cimport cython
 from cpython.buffer cimport PyBuffer_FillInfo
+from cpython.exc cimport PyErr_SetFromErrno
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset
 from posix.mman cimport (
-    MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_NONE, PROT_READ, PROT_WRITE,
-    madvise, mmap, munmap,
+    MADV_DONTNEED, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, MAP_SHARED, PROT_NONE, PROT_READ,
+    PROT_WRITE, madvise, mmap, munmap,
 )
 from posix.stdlib cimport posix_memalign
 
@@ -151,4 +152,16 @@ cdef Buffer borrow(array):
     """A read-only buffer over a contiguous array, such as a mapped file."""
     cdef Buffer buffer = Buffer.__new__(Buffer)
     buffer.data, buffer.size, buffer.lender = <char*><size_t>array.ctypes.data, array.nbytes, array
+    return buffer
+
+
+def map_file(int descriptor, Py_ssize_t size):
+    """A read-only buffer over a file. Unlike Python's mmap, it keeps no descriptor open."""
+    cdef Buffer buffer = Buffer.__new__(Buffer)
+    cdef void* data = mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0)
+    if data == MAP_FAILED:
+        PyErr_SetFromErrno(OSError)
+    want_huge_pages(data, size)
+    buffer.data, buffer.mapped, buffer.lender = <char*>data, True, "a file"
+    buffer.size = buffer.room = size
     return buffer

@@ -1,15 +1,9 @@
-# The object that owns a table's memory and starts the kernels on it. Reads take the lock
-# themselves, so that a small one is a single call; for the rest, the caller holds it.
-
-from cpython.pystate cimport PyThreadState
-from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
-
-from sparsetable._store.cpu.buffer cimport Buffer, borrow, new_buffer
-from sparsetable._store.lock cimport Lock
-
-import math
-
-from sparsetable._store.base import MAX_ROWS, absent_error
+# The object that owns a table's memory and starts the kernels on it. Reads, plans and commits
+# take the lock themselves, so no signal handler runs inside one. For the rest, the caller holds it.
+#
+# Uses: arrays, rows/row, rows/magnitude, index/buckets, index/growth, index/build, table,
+#   rows/first_values, reading/read, reading/pool, grouping/group, grouping/sum, writing/write,
+#   writing/update, writing/erase
 
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
@@ -22,18 +16,48 @@ cdef Buffer new_column(int column, Py_ssize_t nbytes):
     return new_buffer(nbytes, (16 if column == KEYS or column == CHANGED else 4) * HUGE_PAGE)
 
 
+cdef enum Kind:
+    SETTING
+    UPDATING
+    ERASING
+
+
+@cython.final
+cdef class Plan:
+    """A write's grouped keys and working memory, good while the table is at `revision`."""
+
+    cdef Kind kind
+    cdef Batch batch
+    cdef Write write
+    cdef Update update
+    cdef Erase erase
+    cdef object inputs  # the arrays that those three point into
+    cdef readonly object result
+    cdef Matrix others[COLUMNS]  # what a put writes beside the values
+    cdef cnp.ndarray keys, slots  # of a put
+    cdef double largest  # of the rows that it sets
+    cdef uint64_t tick
+    cdef Py_ssize_t revision
+    cdef readonly Py_ssize_t size
+
+    @property
+    def most(self):
+        """No key appears more often than this."""
+        return self.batch.most
+
+
 cdef class Core:
     cdef Table table
     cdef Buffer buckets
     cdef list buffers
     cdef tuple shape
     cdef cnp.dtype read_dtype
-    cdef public Py_ssize_t version
+    cdef Py_ssize_t revision  # grows with whatever makes a plan useless
+    cdef public Py_ssize_t created
     cdef readonly bint is_borrowed
-    cdef readonly Lock lock
-    cdef readonly Py_ssize_t capacity, removals
-    # No value, and no optimizer state, is larger in magnitude than these.
-    cdef public double _value_bound, _state_bound
+    cdef public Lock lock
+    cdef readonly Py_ssize_t capacity, removals, version
+    cdef public double value_bound, state_bound
 
     def __cinit__(self, layout, *args):
         cdef Table* table = &self.table
@@ -62,11 +86,10 @@ cdef class Core:
     @step.setter
     def step(self, uint64_t step):
         self.table.step = step
+        self.revision += 1
 
-    def set_tick(self, uint64_t tick):
-        self.table.tick = tick
-
-    def _nbytes(self):
+    @property
+    def nbytes(self):
         return self.buckets.size + sum([(<Buffer>buffer).size for buffer in self.buffers])
 
     # ---- Reading
@@ -91,10 +114,11 @@ cdef class Core:
         run(task, job, tasks, threads)
         restore_gil(state)
         try:
-            if job.lacking and job.missing == ERROR:
-                raise absent_error(self.absent_among(keys))
+            absent = self.absent_among(keys) if job.lacking and job.missing == ERROR else None
         finally:
             self.lock.release_read()
+        if absent is not None:
+            raise absent_error(absent)
 
     cdef list absent_among(self, cnp.ndarray keys):
         cdef const int64_t* key = integers_of(keys)
@@ -155,7 +179,7 @@ cdef class Core:
         self.run_read(pool_task, &job.read, job.tasks, work, threads, keys)
         return out
 
-    # ---- Writing: group the batch, allocate, and only then change the table
+    # ---- Writing. A plan groups the batch and allocates; only its commit changes the table.
 
     cpdef require_writable(self):
         if self.is_borrowed:
@@ -164,101 +188,199 @@ cdef class Core:
                 "table.copy() gives one that can be changed"
             )
 
-    def _group(self, cnp.ndarray keys not None, cnp.ndarray sources, cnp.ndarray counts):
+    cdef Plan new_plan(self, Kind kind, keys, sources, counts, uint64_t tick):
+        """The caller holds the lock."""
         self.require_writable()
-        cdef Batch batch = group(&self.table, keys, sources, counts, widened(self.table.row).nbytes)
-        batch.version = self.version
-        return batch
+        cdef Plan plan = Plan.__new__(Plan)
+        cdef Py_ssize_t row_bytes = LINE if kind == ERASING else widened(self.table.row).nbytes
+        plan.batch = group(&self.table, keys, sources, counts, row_bytes)
+        plan.kind, plan.tick, plan.revision = kind, tick, self.revision
+        plan.size = self.table.size + plan.batch.job.absent
+        plan.write = Write(
+            table=&self.table, groups=&plan.batch.job, values=Matrix(NULL, 0), is_new=NULL
+        )
+        return plan
 
-    cdef int make_room(self, Batch batch) except -1:
-        cdef Py_ssize_t needed = self.table.size + batch.job.absent
-        if batch.version != self.version:
-            raise RuntimeError("the table was changed from inside one of its own calls")
-        if needed > self.capacity:
+    cdef int make_room(self, Plan plan) except -1:
+        if plan.size > self.capacity:
             # Growing is cheap, so little is kept spare.
-            spare = min(needed, (128 << 10) // work_for(&self.table, 1))
-            self._resize(max(needed, min(needed + spare, MAX_ROWS)), needed)
+            spare = min(plan.size, (128 << 10) // work_for(&self.table, 1))
+            self._resize(max(plan.size, min(plan.size + spare, MAX_ROWS)), plan.size)
         else:
-            self.grow_index(needed)
-        self.version += 1
+            self.grow_index(plan.size)
+        plan.revision = self.revision
 
-    def _set(self, Batch batch not None, cnp.ndarray values):
-        cdef cnp.ndarray is_new = np.zeros(batch.job.n, bool)
-        cdef Write job = Write(
-            table=&self.table, groups=&batch.job, values=Matrix(NULL, 0),
-            is_new=<uint8_t*>data_of(is_new),
-        )
-        if values is not None:
-            values = as_matrix(values)
-            job.values = matrix_of(values)
-        self.make_room(batch)
-        cdef PyThreadState* state = release_gil(batch.job.work)
-        add_new_keys(&job)
-        run(set_task, &job, batch.job.parts, batch.job.threads)
-        restore_gil(state)
-        return is_new
+    def plan_write(self, cnp.ndarray keys not None, rows, counts=None, uint64_t tick=0):
+        cdef Plan plan
+        cdef double top = 0
+        if rows is not None:
+            rows = as_matrix(rows)
+            top = largest(rows) if self.table.learns else 0
+        self.lock.acquire_write()
+        try:
+            plan = self.new_plan(SETTING, keys, None, counts, tick)
+            plan.inputs, plan.result, plan.largest = rows, np.zeros(plan.batch.job.n, bool), top
+            plan.write.is_new = <uint8_t*>data_of(plan.result)
+            if rows is not None:
+                plan.write.values = matrix_of(rows)
+            self.make_room(plan)
+        finally:
+            self.lock.release_write()
+        return plan
 
-    def _try(self, Batch batch not None, rows, weights, rule, double limit):
-        """The position of the first key that this step would take past `limit`, or None."""
-        cdef Update job
+    def _plan_put(self, keys, values, dict others):
+        """A write that also sets other columns, given by number."""
+        others = {column: as_matrix(rows) for column, rows in others.items()}
+        cdef Plan plan = self.plan_write(keys, values)
+        plan.inputs = plan.inputs, others
+        plan.keys, plan.slots = keys, new_like(keys, (), INT64)
+        for column, rows in others.items():
+            plan.others[<int>column] = matrix_of(rows)
+        return plan
+
+    def plan_add(self, keys, rows, counts, tick):
+        return self._plan_update(keys, rows, None, None, counts, None, tick, True)
+
+    def _plan_update(
+        self, cnp.ndarray keys not None, rows, sources, weights, counts, rule, uint64_t tick,
+        bint reserve,
+    ):
+        """A step, or with no rule a sum. Without `reserve`, it needs `_make_room` yet."""
+        cdef Plan plan
         rows = as_matrix(rows)
-        plan_update(&job, &self.table, batch, terms_of(rows, weights), rule)
+        self.lock.acquire_write()
+        try:
+            plan = self.new_plan(UPDATING, keys, sources, counts, tick)
+            plan.inputs = rows, weights
+            plan_update(&plan.update, &self.table, plan.batch, terms_of(rows, weights), rule)
+            if reserve:
+                self.make_room(plan)
+        finally:
+            self.lock.release_write()
+        return plan
+
+    def _make_room(self, Plan plan not None):
+        self.lock.acquire_write()
+        try:
+            if plan.revision == self.revision:
+                self.make_room(plan)
+        finally:
+            self.lock.release_write()
+
+    def _try(self, Plan plan not None, double limit):
+        """The position of the first key that a current step would take past `limit`, or None."""
+        cdef Update job = plan.update
+        cdef Py_ssize_t culprit = plan.batch.job.n
+        cdef PyThreadState* state
         job.limit = limit
-        cdef PyThreadState* state = release_gil(batch.job.work)
-        cdef Outcome outcome = run_update(&job)
-        restore_gil(state)
-        return outcome.culprit if outcome.culprit < batch.job.n else None
+        self.lock.acquire_read()
+        if plan.revision == self.revision:
+            state = release_gil(plan.batch.job.work)
+            culprit = run_update(&job).culprit
+            restore_gil(state)
+        self.lock.release_read()
+        return culprit if culprit < plan.batch.job.n else None
 
-    def _update(self, Batch batch not None, rows, weights, rule):
-        """Take a step, or with no rule add the rows."""
-        cdef Write write = Write(
-            table=&self.table, groups=&batch.job, values=Matrix(NULL, 0), is_new=NULL
+    def plan_erase(self, cnp.ndarray keys not None, Plan after=None):
+        cdef Plan plan
+        cdef Py_ssize_t p, found = 0, n = cnp.PyArray_SIZE(keys)
+        self.lock.acquire_write()
+        try:
+            plan = self.new_plan(ERASING, keys, None, None, 0)
+        finally:
+            self.lock.release_write()
+        plan.revision += after is not None
+        plan.inputs, plan.result = np.zeros(2 * n, np.uint32), new_rows(n, (), INT64)
+        for p in range(plan.batch.job.parts):
+            found += plan.batch.job.part[p].groups - plan.batch.job.part[p].absent
+        plan.result = plan.result[:found]  # the kernel may write one key beyond these
+        plan.erase = Erase(
+            table=&self.table, groups=&plan.batch.job, parity=0, erased=0, moves=0,
+            keys=integers_of(plan.result), holes=<uint32_t*>data_of(plan.inputs),
+            movers=<uint32_t*>data_of(plan.inputs) + n,
         )
-        cdef Update job
-        rows = as_matrix(rows)
-        plan_update(&job, &self.table, batch, terms_of(rows, weights), rule)
-        self.make_room(batch)
-        self.table.step += rule is not None
-        cdef PyThreadState* state = release_gil(batch.job.work)
-        add_new_keys(&write)
-        # A step shows in its rows' usage, so it is spared a cache miss for each one's CHANGED.
-        cdef Table table = self.table
-        if job.formula != ADD and table.columns[USAGE].stride:
-            table.columns[CHANGED].stride = 0
-        job.table = &table
-        cdef Outcome outcome = run_update(&job)
-        restore_gil(state)
-        # Rounding to half precision may add up to a part in 128.
-        self._value_bound = max(self._value_bound, 1.01 * outcome.value)
-        self._state_bound = max(self._state_bound, outcome.state)
+        return plan
 
-    def _erase(self, cnp.ndarray keys not None):
-        self.require_writable()
-        cdef Batch batch = group(&self.table, keys, None, None, LINE)
-        cdef Py_ssize_t n = batch.job.n
-        cdef cnp.ndarray erased = new_rows(n, (), INT64), slots = np.zeros(2 * n, np.uint32)
-        cdef Erase job = Erase(
-            table=&self.table, groups=&batch.job, parity=0, erased=0, moves=0,
-            keys=integers_of(erased), holes=<uint32_t*>data_of(slots),
-            movers=<uint32_t*>data_of(slots) + n,
-        )
-        cdef PyThreadState* state = release_gil(work_for(&self.table, n))
-        erase_keys(&job)
+    def is_current(self, Plan plan not None):
+        return plan.revision == self.revision
+
+    def cancel_plans(self):
+        self.revision += 1
+
+    @property
+    def writes_in_one_call(self):
+        return not self.lock.turns  # another writer would likely come between plan and commit
+
+    def commit(self, Plan plan not None):
+        self.lock.acquire_write()
+        cdef bint is_current = plan.revision == self.revision
+        if is_current:
+            self.revision += 1
+            if plan.kind == ERASING:
+                self.commit_erase(plan)
+            else:
+                self.commit_write(plan)
+            if plan.slots is not None:
+                self.commit_put(plan)
+        self.lock.release_write()
+        return is_current
+
+    cdef void commit_write(self, Plan plan) noexcept:
+        cdef Groups* groups = &plan.batch.job
+        cdef Outcome outcome = Outcome(value=plan.largest, state=0, culprit=0)
+        cdef bint is_step = plan.kind == UPDATING and plan.update.formula != ADD
+        cdef Table table
+        self.table.step, self.table.tick = self.table.step + is_step, plan.tick
+        cdef PyThreadState* state = release_gil(groups.work)
+        add_new_keys(&plan.write)
+        if plan.kind == SETTING:
+            run(set_task, &plan.write, groups.parts, groups.threads)
+        else:
+            table = self.table
+            # A step shows in its rows' usage, so it is spared a cache miss for each one's CHANGED.
+            if is_step and table.columns[USAGE].stride:
+                table.columns[CHANGED].stride = 0
+            plan.update.table = &table
+            outcome = run_update(&plan.update)
+            outcome.value *= 1.01  # rounding to half precision may add a part in 128
         restore_gil(state)
-        self.version += job.erased > 0
-        self.removals += job.erased
-        return erased[:job.erased]
+        self.value_bound = max(self.value_bound, outcome.value)
+        self.state_bound = max(self.state_bound, outcome.state)
+        self.version, self.created = self.version + 1, self.created + groups.absent
+
+    cdef void commit_put(self, Plan plan) noexcept:
+        cdef int64_t* slots = integers_of(plan.slots)
+        cdef Py_ssize_t i, c, ahead, n = plan.batch.job.n
+        cdef Matrix column
+        self.search(plan.keys, slots, NULL, NULL, KEEP)
+        for c in range(COLUMNS):
+            column = self.table.columns[c]
+            ahead = rows_ahead(column.stride)
+            for i in range(n if plan.others[c].data else 0):
+                prefetch_row(row_at(column, slots[min(i + ahead, n - 1)]), column.stride, True)
+                copy_row(row_at(column, slots[i]), row_at(plan.others[c], i), column.stride)
+
+    cdef void commit_erase(self, Plan plan) noexcept:
+        # The write before it may have changed the seed, and then the index is rebuilt.
+        self.table.index.jammed |= self.table.index.seed != plan.batch.job.seed
+        cdef PyThreadState* state = release_gil(work_for(&self.table, plan.batch.job.n))
+        erase_keys(&plan.erase)
+        restore_gil(state)
+        self.version += plan.erase.erased > 0
+        self.removals += plan.erase.erased
 
     # ---- Memory
 
     cdef void adopt(self, int column, Buffer buffer) noexcept:
         self.buffers[column], self.table.columns[column].data = buffer, buffer.data
+        self.revision += 1
 
     cdef void adopt_index(self, Buffer buckets, uint64_t old_size, uint64_t cursor) noexcept:
         cdef Index* index = &self.table.index
         self.buckets, index.buckets = buckets, <Bucket*>buckets.data
         index.size = buckets.size // sizeof(Bucket) - SPARE
         index.old_size, index.cursor = old_size or index.size, cursor
+        self.revision += 1
 
     cdef int grow_index(self, Py_ssize_t rows) except -1:
         """Begin to move to a larger size, if the index is too small for `rows`."""
@@ -341,19 +463,6 @@ cdef class Core:
 
     def _memory(self, int column):
         return self.buffers[column]
-
-    def _swap(self, Core other not None):
-        cdef Table table = self.table
-        self.table, other.table = other.table, table
-        other.table.step = self.table.step
-        self.buckets, other.buckets = other.buckets, self.buckets
-        self.buffers, other.buffers = other.buffers, self.buffers
-        self.capacity, other.capacity = other.capacity, self.capacity
-        self.is_borrowed, other.is_borrowed = other.is_borrowed, self.is_borrowed
-        self._value_bound, other._value_bound = other._value_bound, self._value_bound
-        self._state_bound, other._state_bound = other._state_bound, self._state_bound
-        self.removals += 1
-        self.version += 1
 
     # ---- Mapped files. A change to Bucket, hash_of or home needs a new INDEX_VERSION.
 

@@ -1,15 +1,14 @@
 """The CPU as a device."""
 
-import sys
 from contextlib import nullcontext
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from sparsetable._store.base import Array, Device, Gradient, Layout, widened
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.cpu.store import CpuStore
+from sparsetable._store.interop import to_numpy
 
 _ALWAYS = nullcontext()
 
@@ -21,18 +20,11 @@ class Cpu(Device):
     def new_store(self, layout: Layout) -> CpuStore:
         return CpuStore(layout, self)
 
-    def active(self, for_torch: bool = False) -> nullcontext[None]:
+    def active(self, stream: Any = None) -> nullcontext[None]:
         return _ALWAYS
 
     def asarray(self, array: Any) -> Array:
-        if type(array) is np.ndarray:
-            return array
-        torch = sys.modules.get("torch")
-        if torch is not None and isinstance(array, torch.Tensor):
-            if array.dtype == torch.bfloat16:  # NumPy does not know it
-                return array.detach().view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
-            return array.numpy(force=True)
-        return array.get() if type(array).__module__ == "cupy" else np.asarray(array)
+        return array if type(array) is np.ndarray else to_numpy(array)
 
     def may_overlap(self, one: Array, other: Array) -> bool:
         return np.may_share_memory(one, other)

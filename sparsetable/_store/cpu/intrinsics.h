@@ -62,9 +62,9 @@ template <class T> ST_FN void add_16_bytes(T* to, T* row, T w) { add_bytes<16>(t
 template <class T> ST_FN T sum_of_squares(const T* row, long width) {
   typedef T line __attribute__((vector_size(64), aligned(1), may_alias));
   typedef T quarter __attribute__((vector_size(16)));
-  union { line whole; quarter parts[4]; } sum = {};
+  union { line all; quarter parts[4]; } sum = {};
   long j = 0, lanes = 64 / sizeof(T);
-  for (; j + lanes <= width; j += lanes) sum.whole += *(const line*)(row + j) * *(const line*)(row + j);
+  for (; j + lanes <= width; j += lanes) sum.all += *(const line*)(row + j) * *(const line*)(row + j);
   quarter four = (sum.parts[0] + sum.parts[2]) + (sum.parts[1] + sum.parts[3]);
   T total = four[0] + four[1];
   if constexpr (sizeof(T) == 4) total += four[2] + four[3];

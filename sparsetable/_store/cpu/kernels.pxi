@@ -1,19 +1,38 @@
-"""The CPU kernels: one source, which setup.py builds once for each instruction set."""
+"""The CPU kernels: one source, which setup.py builds once for each instruction set.
 
+The files share one namespace. Each has a "Uses:" line that names the files whose names it uses,
+and those come before it in this list. Imports from elsewhere are all in the prelude.
+"""
+
+include "prelude.pxi"
 include "arrays.pxi"
-include "index.pxi"
-include "growth.pxi"
-include "build.pxi"
-include "rows.pxi"
+
+# One row: its element types, copying and arithmetic.
+include "rows/row.pxi"
+include "rows/magnitude.pxi"
+
+# The hash index from keys to slots.
+include "index/buckets.pxi"
+include "index/growth.pxi"
+include "index/build.pxi"
+
+# A table is an index and columns of rows.
 include "table.pxi"
-include "first.pxi"
-include "read.pxi"
-include "pool.pxi"
-include "group.pxi"
-include "write.pxi"
-include "erase.pxi"
-include "rank.pxi"
-include "reduce.pxi"
-include "update.pxi"
-include "copy.pxi"
+include "rows/first_values.pxi"
+
+include "reading/read.pxi"
+include "reading/pool.pxi"
+include "reading/rank.pxi"
+
+# Work on a batch's equal keys, which changes no table.
+include "grouping/group.pxi"
+include "grouping/sum.pxi"
+include "grouping/reduce.pxi"
+include "grouping/copy.pxi"
+include "grouping/route.pxi"
+
+include "writing/write.pxi"
+include "writing/update.pxi"
+include "writing/erase.pxi"
+
 include "core.pxi"

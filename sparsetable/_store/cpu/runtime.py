@@ -28,7 +28,7 @@ def set_num_threads(count: int) -> None:
 
 
 def _allowed_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = threads.processors()
     with suppress(OSError, ValueError):  # no container, or one without a quota
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cpus = min(cpus, math.ceil(quota / period))

@@ -1,8 +1,6 @@
 # A table as the kernels see it: an index, and columns with one entry for each slot.
-
-from libc.stdint cimport int64_t, uint8_t, uint64_t
-
-from sparsetable._store import base
+#
+# Uses: arrays, rows/row, index/buckets
 
 
 cdef enum:
@@ -30,7 +28,7 @@ cdef struct Table:
     Matrix columns[COLUMNS]
     Row row
     uint64_t step, tick
-    # What only a table that learns has.
+    # The fields below are set only in a table that learns.
     bint learns, has_padding
     int64_t padding_key
     Distribution distribution
@@ -55,7 +53,7 @@ cdef inline Py_ssize_t work_for(const Table* table, Py_ssize_t keys) noexcept no
     return keys * (LINE + table.row.nbytes)
 
 
-cdef inline void note_write(const Table* table, int64_t slot, uint64_t count) noexcept nogil:
+cdef inline void record_write(const Table* table, int64_t slot, uint64_t count) noexcept nogil:
     """Record that a row was written `count` times in this step."""
     cdef uint64_t* usage = <uint64_t*>table.columns[USAGE].data
     cdef uint64_t most = (<uint64_t>1 << COUNT_BITS) - 1

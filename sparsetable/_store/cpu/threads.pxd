@@ -1,6 +1,6 @@
 from cpython.pystate cimport PyThreadState
 
-# Does part number `task` of a job. `thread` is below the thread count, and picks scratch memory.
+# Does task number `task` of a job. `thread` is below the thread count, and picks scratch memory.
 ctypedef void (*Task)(void* job, Py_ssize_t task, int thread) noexcept nogil
 
 cdef int threads_for(Py_ssize_t work) noexcept nogil

@@ -21,13 +21,16 @@ cdef extern from * nogil:
     #define HAS_OPENMP 1
     #else
     #define omp_get_max_threads() 1
+    #define omp_get_num_procs() 1
     #define omp_get_wtime() 0.0
     #define HAS_OPENMP 0
     #endif
     """
     const bint HAS_OPENMP
     int omp_get_max_threads()
+    int omp_get_num_procs()
     double omp_get_wtime()
+    void* __builtin_alloca(size_t size)
 
 
 cdef enum:
@@ -54,6 +57,14 @@ def get_count():
 def set_count(int count):
     global chosen
     chosen = count
+
+
+def processors():
+    """The CPUs that the process may run on.
+
+    OMP_PROC_BIND pins the main thread to one of them, so that thread's affinity does not tell.
+    """
+    return omp_get_num_procs()
 
 
 def set_allowed(int cpus):
@@ -87,12 +98,12 @@ cdef struct Queue:
 
 
 cdef void run(Task task, void* job, Py_ssize_t tasks, int threads) noexcept nogil:
-    """Each thread starts on a stretch of the tasks, the same in every pass, then helps the others.
+    """Each thread starts on a segment of the tasks, the same in every pass, then helps the others.
 
     So what one pass leaves in a core's cache is mostly there for the next.
     """
     global shared_seconds
-    cdef Queue queues[THREAD_LIMIT]
+    cdef Queue* queues = <Queue*>__builtin_alloca(threads * sizeof(Queue))  # the stack may be small
     cdef double start
     cdef int thread
     if tasks <= 1:

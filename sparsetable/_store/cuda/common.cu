@@ -5,9 +5,9 @@ using namespace st;
 typedef long long i64;
 typedef unsigned char u8;
 
-// Waiting for memory is all that they do, so resident threads count for more than registers.
+// The kernels are bound by memory latency, so occupancy matters more than registers.
 #define KERNEL extern "C" __global__ void __launch_bounds__(256, 4)
-#define ROLLED _Pragma("unroll 1")
+#define NO_UNROLL _Pragma("unroll 1")
 #define EACH(v, count) _Pragma("unroll") for (int v = 0; v < (count); v++)
 
 ST_FN i64 thread_number() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
@@ -34,12 +34,12 @@ template <class T> ST_FN T* row_at(Rows rows, i64 i) {
 // Elements that are moved by one instruction.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
 
-// to[j] = convert(from[j]) for a member's share of j. Four loads are on their way at once.
+// to[j] = convert(from[j]) for a member's share of j. Four loads are in flight at once.
 template <class To, class From, class Convert>
 ST_FN void move_row(To* to, const From* from, i64 count, Member me, Convert convert) {
-  ROLLED for (i64 j = me.lane; j < count; j += 4 * me.lanes) {
-    From held[4];
-    EACH(u, 4) if (j + u * me.lanes < count) held[u] = from[j + u * me.lanes];
-    EACH(u, 4) if (j + u * me.lanes < count) to[j + u * me.lanes] = convert(held[u]);
+  NO_UNROLL for (i64 j = me.lane; j < count; j += 4 * me.lanes) {
+    From loaded[4];
+    EACH(u, 4) if (j + u * me.lanes < count) loaded[u] = from[j + u * me.lanes];
+    EACH(u, 4) if (j + u * me.lanes < count) to[j + u * me.lanes] = convert(loaded[u]);
   }
 }

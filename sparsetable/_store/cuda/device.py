@@ -8,10 +8,9 @@ from typing import Any
 import cupy
 import numpy as np
 
-from sparsetable._store import CPU, place_of
+from sparsetable._store import CPU, interop, place_of
 from sparsetable._store.base import Array, Device, Gradient, Layout, unrepeated, widened
 from sparsetable._store.cuda.groups import Groups
-from sparsetable._store.cuda.memory import torch_on_gpus
 from sparsetable._store.cuda.pages import bind_copy
 from sparsetable._store.cuda.store import GpuStore
 
@@ -29,12 +28,14 @@ class Gpu(Device):
             return GpuStore(layout, self)
 
     @contextmanager
-    def active(self, for_torch: bool = False) -> Iterator[None]:
+    def active(self, stream: Any = None) -> Iterator[None]:
         with cupy.cuda.Device(self.number):
-            ours, theirs = cupy.cuda.get_current_stream(), self._torch_stream()
+            ours = cupy.cuda.get_current_stream()
+            theirs = interop.current_stream(self.name) if stream is None else stream
+            theirs = None if theirs is None else cupy.cuda.Stream.from_external(theirs)
             if theirs is None or theirs.ptr == ours.ptr:
                 yield
-            elif for_torch:
+            elif stream is not None:
                 with theirs:
                     yield
             else:  # the caller may mean either, and each library reuses memory in its own order
@@ -44,22 +45,13 @@ class Gpu(Device):
                 finally:
                     theirs.wait_event(ours.record())
 
-    def _torch_stream(self) -> Any:
-        if not (torch := torch_on_gpus()):
-            return None
-        return cupy.cuda.Stream.from_external(torch.cuda.current_stream(self.number))
-
     def asarray(self, array: Any) -> Array:
         if isinstance(array, cupy.ndarray) and array.device.id == self.number:
             return array
         if place_of(array) != self.name:  # another GPU's too, which spares ordering two devices
             return self._upload(CPU.asarray(array))
         with self.active():
-            if not (torch := torch_on_gpus()) or not isinstance(array, torch.Tensor):
-                return cupy.from_dlpack(array)
-            # Torch has a current device of its own, and exports neither a graph nor a lazy sign.
-            with torch.cuda.device(self.number):
-                return cupy.from_dlpack(array.detach().resolve_conj().resolve_neg())
+            return interop.through_dlpack(cupy.from_dlpack, array, self.number)
 
     def _upload(self, array: np.ndarray[Any, Any]) -> Array:
         if array.dtype.kind in "OSUmM":
@@ -88,10 +80,8 @@ class Gpu(Device):
         return groups.keys, inverse, groups.counts(counts)
 
     def reduce_by_key(self, terms: Gradient, sort: bool = False) -> Gradient:
-        groups, rows = (
-            Groups(terms.keys),
-            terms.rows.astype(widened(terms.rows.dtype), copy=False),
-        )
+        groups = Groups(terms.keys)
+        rows = terms.rows.astype(widened(terms.rows.dtype), copy=False)
         sums = groups.sums(Gradient(terms.keys, rows, terms.sources, terms.weights))
         keys, counts = groups.keys, groups.counts(terms.counts)
         if sort:
@@ -117,9 +107,8 @@ class Gpu(Device):
 def gpu(number: int | None) -> Device:
     """The GPU with this number, or the current one."""
     try:
-        if number is None:  # torch may not yet have told CUDA of its choice
-            torch = torch_on_gpus()
-            number = torch.cuda.current_device() if torch else cupy.cuda.runtime.getDevice()
+        if number is None and (number := interop.current_gpu()) is None:
+            number = cupy.cuda.runtime.getDevice()
         return _numbered(number)
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise RuntimeError(

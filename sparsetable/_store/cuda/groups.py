@@ -78,7 +78,7 @@ class Groups:
         rows = kernels.vectorised(rows, width * rows.itemsize // max(vectors, 1))
         sources = self.order if gradient.sources is None else gradient.sources[self.order]
         weights = None if gradient.weights is None else gradient.weights[self.order]
-        pieces = cupy.empty((-(-self.size // PIECE) * self.may_be_hot, width), rows.dtype)
+        pieces = cupy.empty((-(-self.size // PIECE) if self.may_be_hot else 0, width), rows.dtype)
         terms = rows_of(rows), vectors, sources, weights, self.starts, pieces
         teams = Teams.of(len(pieces), vectors)
         module.run("sum_later_pieces", teams, terms, self.order, self.numbers)

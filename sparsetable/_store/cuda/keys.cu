@@ -19,8 +19,8 @@ ST_FN Entry* search(Index index, i64 key, i64* slot) {
   }
 }
 
-// The keys are distinct and absent, so claiming an entry compares no key.
-ST_FN void claim(Index index, i64 key, i64 slot) {
+// The keys are distinct and absent, so this compares no keys.
+ST_FN void insert_key(Index index, i64 key, i64 slot) {
   for (u64 place = home(key, index.seed, index.size);; place = after(place, index.size)) {
     Entry* entry = index.entries + place;
     i64 seen = entry->slot;
@@ -40,7 +40,7 @@ KERNEL find_keys(i64 n, Index index, const i64* keys, i64* slots) {
 
 KERNEL index_keys(i64 n, Index index, const i64* keys) {
   i64 i = thread_number();
-  if (i < n) claim(index, keys[i], i);
+  if (i < n) insert_key(index, keys[i], i);
 }
 
 // Give distinct keys, which the index has, other slots.
@@ -53,35 +53,37 @@ KERNEL redirect(i64 n, Index index, const i64* keys, const i64* slots) {
 
 // ---- Recording a write of distinct keys. Slots from `size` on are new.
 
-struct Ledger { i64* keys; u64* usage; u8* changed; i64 size; u64 now, most; };
+struct Bookkeeping { i64* keys; u64* usage; u8* changed; i64 size; u64 now, max_count; };
 
 KERNEL note_writes(
-    i64 n, Index index, Ledger ledger, const i64* keys, const i64* slots, const i64* counts) {
+    i64 n, Index index, Bookkeeping columns, const i64* keys, const i64* slots,
+    const i64* counts) {
   i64 i = thread_number();
   if (i >= n) return;
   i64 slot = slots[i];
-  bool is_new = slot >= ledger.size;
-  if (is_new) claim(index, ledger.keys[slot] = keys[i], slot);
-  if (ledger.changed) ledger.changed[slot] = 0xFF;
-  if (ledger.usage) {
-    u64 count = (is_new ? 0 : ledger.usage[slot] & ledger.most) + counts[i];
-    ledger.usage[slot] = ledger.now | (count < ledger.most ? count : ledger.most);
+  bool is_new = slot >= columns.size;
+  if (is_new) insert_key(index, columns.keys[slot] = keys[i], slot);
+  if (columns.changed) columns.changed[slot] = 0xFF;
+  if (columns.usage) {
+    u64 count = (is_new ? 0 : columns.usage[slot] & columns.max_count) + counts[i];
+    columns.usage[slot] = columns.now | (count < columns.max_count ? count : columns.max_count);
   }
 }
 
-// As LocalStore._ranked_up_to has it.
-struct Ranking { const u64* usage; const u64* keys; u64 bits, rank; i64 lot; u64 scramble; };
+// A row is low if (its usage rotated right by `bits`, key * scramble) <= (rank, tie_break).
+struct Ranking { const u64* usage; const u64* keys; u64 bits, rank; i64 tie_break; u64 scramble; };
 
 KERNEL mark_ranked(i64 n, Ranking by, bool* is_low) {
   i64 i = thread_number();
   if (i >= n) return;
   u64 rank = by.usage[i] >> by.bits | by.usage[i] << (-by.bits & 63);
-  is_low[i] = rank < by.rank || (rank == by.rank && (i64)(by.keys[i] * by.scramble) <= by.lot);
+  is_low[i] =
+      rank < by.rank || (rank == by.rank && (i64)(by.keys[i] * by.scramble) <= by.tie_break);
 }
 
-// ---- Grouping a batch. `firsts` is a hash table of positions, which ends with each key's first.
+// ---- Grouping a batch. `firsts` is a hash table that ends up with each key's first position.
 
-constexpr u32 NOBODY = ~0U;
+constexpr u32 NO_POSITION = ~0U;
 
 KERNEL note_firsts(i64 n, const i64* keys, u32* firsts, u64 size, u64 seed, u32* places) {
   i64 i = thread_number();
@@ -90,9 +92,9 @@ KERNEL note_firsts(i64 n, const i64* keys, u32* firsts, u64 size, u64 seed, u32*
   for (u64 place = home(key, seed, size);; place = after(place, size)) {
     // A plain read spares a hot key most atomics. If stale, it is a later position of that key.
     u32 first = firsts[place];
-    if (first == NOBODY) first = atomicCAS(firsts + place, NOBODY, (u32)i);
-    if (first != NOBODY && keys[first] != key) continue;
-    if (first != NOBODY && i < first) atomicMin(firsts + place, (u32)i);
+    if (first == NO_POSITION) first = atomicCAS(firsts + place, NO_POSITION, (u32)i);
+    if (first != NO_POSITION && keys[first] != key) continue;
+    if (first != NO_POSITION && i < first) atomicMin(firsts + place, (u32)i);
     places[i] = (u32)place;
     return;
   }

@@ -1,6 +1,5 @@
 """A GPU store's memory: its columns and its index, and how they grow and shrink."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -9,16 +8,11 @@ import cupy
 
 from sparsetable._store.base import MAX_ROWS, Array, Column
 from sparsetable._store.cuda.index import Index
-from sparsetable._store.cuda.pages import WHOLE, Pages
+from sparsetable._store.cuda.pages import UNPAGED, Pages
+from sparsetable._store.interop import release_gpu_memory
 
 _SCANNED = ("keys", "usage", "changed")  # narrow, and read as whole arrays: never in pages
 _WORTH_RETURNING = 64 << 20  # bytes, from CuPy's pool to the driver
-
-
-def torch_on_gpus() -> Any:
-    """The torch module, if this process uses it on a GPU."""
-    torch = sys.modules.get("torch")
-    return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
 class Memory:
@@ -26,15 +20,19 @@ class Memory:
 
     def __init__(self, columns: dict[str, Column]) -> None:
         self.size = 0
+        self.revision = 0  # grows with whatever makes a bound kernel's arguments wrong
         self.pages = {name: _new(name, column) for name, column in columns.items()}
-        self.index = Index(0, self.whole("keys"))
+        self.index = Index(0, self.view("keys"))
 
-    @classmethod
-    def over(cls, columns: dict[str, Column], arrays: dict[str, Array], index: Index) -> "Memory":
-        memory = cls(columns)
-        memory.pages = {name: Pages(columns[name], WHOLE, [rows]) for name, rows in arrays.items()}
-        memory.size, memory.index = len(arrays["keys"]), index
-        return memory
+    def share(self, arrays: dict[str, Array], index: Index) -> None:
+        """Read from these arrays, in place of memory of its own."""
+        self.pages = {n: Pages(self.pages[n].column, UNPAGED, [rows]) for n, rows in arrays.items()}
+        self.size, self.index = len(arrays["keys"]), index
+
+    def clear(self) -> None:
+        with self.replacing():
+            empty = Memory({name: pages.column for name, pages in self.pages.items()})
+            self.size, self.pages, self.index = 0, empty.pages, empty.index
 
     @property
     def capacity(self) -> int:
@@ -44,7 +42,7 @@ class Memory:
     def nbytes(self) -> int:
         return self.index.nbytes + sum(pages.nbytes for pages in self.pages.values())
 
-    def whole(self, name: str) -> Array:
+    def view(self, name: str) -> Array:
         """A view of a column's rows. One that is in pages is joined first, for good."""
         if len(self.pages[name].pages) > 1:
             with self.replacing():
@@ -69,9 +67,8 @@ class Memory:
         try:
             self._grow(rows, with_spare)
         except MemoryError:
-            if not (torch := torch_on_gpus()):
+            if not release_gpu_memory():
                 raise
-            torch.cuda.empty_cache()  # which may hold most of what is free
             self._grow(rows, with_spare)
 
     def _grow(self, rows: int, with_spare: bool) -> None:
@@ -81,7 +78,7 @@ class Memory:
                 if length < rows:
                     self._resize(name, self.pages[name].with_spare(rows) if with_spare else rows)
             if self.index.capacity < rows:
-                self._reindex(rows + rows // 2 * with_spare)
+                self._reindex(rows + rows // 2 if with_spare else rows)
         except MemoryError:
             with suppress(MemoryError):  # what a refused call took, the next may need
                 for name, length in before.items():
@@ -103,12 +100,13 @@ class Memory:
 
     def _reindex(self, rows: int) -> None:
         with self.replacing():
-            self.index = Index(rows, self.whole("keys"))
+            self.index = Index(rows, self.view("keys"))
 
     @contextmanager
     def replacing(self) -> Iterator[None]:
         """Keep the old parts until the GPU is done with them: another stream may get them next."""
         pool, old = cupy.get_default_memory_pool(), (self.index, *self.pages.values())
+        self.revision += 1
         yield
         cupy.cuda.get_current_stream().synchronize()
         cached = pool.free_bytes()

@@ -13,7 +13,7 @@ from sparsetable._store.cuda import kernels
 from sparsetable._store.cuda.kernels import Launch, Teams
 
 PAGE_BYTES = 32 << 20  # at most, unless one row is larger
-WHOLE = 32  # the shift of a column that is always one page
+UNPAGED = 32  # the shift of a column that is always one page
 
 
 class Pages:
@@ -32,7 +32,7 @@ class Pages:
     @classmethod
     def empty(cls, column: Column, is_paged: bool) -> Pages:
         width = math.prod(column.shape)
-        rows = PAGE_BYTES // (width * column.dtype.itemsize) if is_paged and width else 2**WHOLE
+        rows = PAGE_BYTES // (width * column.dtype.itemsize) if is_paged and width else 2**UNPAGED
         shift = max(rows.bit_length() - 1, 0)
         return cls(column, shift, [cupy.empty((0, width), column.dtype)])
 
@@ -58,7 +58,7 @@ class Pages:
         return min(rows + rows // 4 + 64, -(-rows // size) * size)
 
     def joined(self) -> Pages:
-        return Pages(self.column, WHOLE, [cupy.concatenate(self.pages)])
+        return Pages(self.column, UNPAGED, [cupy.concatenate(self.pages)])
 
 
 def bind_copy(

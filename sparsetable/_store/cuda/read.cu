@@ -18,7 +18,7 @@ KERNEL read_rows(
   }
   i64 key = keys[me.item];
   if (is_padding(table, key)) missing = ZEROS;
-  ROLLED for (i64 j = me.lane; missing != KEEP && j < table.vectors; j += me.lanes)
+  NO_UNROLL for (i64 j = me.lane; missing != KEEP && j < table.vectors; j += me.lanes)
     to[j] = missing == ZEROS ? Wide{} : widened(first_vector(table.first, key, j));
 }
 
@@ -32,7 +32,7 @@ KERNEL pool_bags(
   Member me = member_of(teams);
   if (me.is_idle) return;
   i64 start = offsets[me.item], stop = offsets[me.item + 1];
-  ROLLED for (i64 j = me.lane; j < table.vectors; j += me.lanes) {
+  NO_UNROLL for (i64 j = me.lane; j < table.vectors; j += me.lanes) {
     i64 at = me.item * table.vectors + j;
     Wide result = {};
     double total = 0;

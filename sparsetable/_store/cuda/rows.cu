@@ -3,7 +3,8 @@
 struct Float16 { u16 bits; };
 struct BFloat16 { u16 bits; };
 
-// To the type that arithmetic is done in, and back: to the nearest, or given noise, at random.
+// `widen` converts to the type that arithmetic is done in. `narrow` rounds back to the nearest
+// value, and `dither` rounds back stochastically.
 template <class T> ST_FN T widen(T x) { return x; }
 ST_FN float widen(Float16 x) { return from_float16(x.bits); }
 ST_FN float widen(BFloat16 x) { return from_bfloat16(x.bits); }
@@ -62,11 +63,11 @@ KERNEL first_rows(Teams teams, Table table, const i64* keys, const i64* slots, i
   Member me = member_of(teams);
   if (me.is_idle || slots[me.item] < table.size) return;
   i64 slot = slots[me.item];
-  ROLLED for (i64 j = me.lane; with_values && j < table.vectors; j += me.lanes)
+  NO_UNROLL for (i64 j = me.lane; with_values && j < table.vectors; j += me.lanes)
     row_at<Stored>(table.values, slot)[j] = first_vector(table.first, keys[me.item], j);
   EACH(k, 2) {
     State state = table.states[k];
-    ROLLED for (i64 j = me.lane; j < state.rows.stride / (i64)sizeof(Number); j += me.lanes)
+    NO_UNROLL for (i64 j = me.lane; j < state.rows.stride / (i64)sizeof(Number); j += me.lanes)
       row_at<Number>(state.rows, slot)[j] = (Number)state.first;
   }
 }

@@ -2,20 +2,20 @@
 
 enum Formula { SGD, MOMENTUM, ADAGRAD, ROWWISE_ADAGRAD, ADAM, FTRL };
 
-// Those with an entry for each element.
+// The number of optimizer states that have an entry for each element.
 constexpr int STATES = FORMULA >= ADAM ? 2 : FORMULA == MOMENTUM || FORMULA == ADAGRAD;
 
 struct Rule { double weight_decay, settings[5]; };
 
-// A row as it is before the step. One past the table's size is yet to be made.
-struct Before { i64 key, slot; bool exists; };
+// A row as it is before the step. If its slot is past the table's size, it does not exist yet.
+struct OldRow { i64 key, slot; bool exists; };
 
-ST_FN Wide value_of(const Table& table, Before row, i64 j) {
+ST_FN Wide value_of(const Table& table, OldRow row, i64 j) {
   if (row.exists) return widened(row_at<Stored>(table.values, row.slot)[j]);
   return widened(first_vector(table.first, row.key, j));
 }
 
-ST_FN Wide state_of(State state, Before row, i64 j) {
+ST_FN Wide state_of(State state, OldRow row, i64 j) {
   if (row.exists) return row_at<Wide>(state.rows, row.slot)[j];
   Wide first;
   EACH(v, VECTOR) first.at[v] = (Number)state.first;
@@ -44,9 +44,9 @@ ST_FN bool is_finite(Number x) { return x - x == 0; }
 
 // RowwiseAdagrad's rate, for every member. Only the first touches the row's accumulator, `sum`.
 ST_FN Number rate_of_row(
-    const Table& table, const Terms& terms, const Rule& rule, Member me, Before row, Number* sum) {
+    const Table& table, const Terms& terms, const Rule& rule, Member me, OldRow row, Number* sum) {
   Number squares = 0, rate = 0;
-  ROLLED for (i64 j = me.lane; j < table.vectors; j += me.lanes) {
+  NO_UNROLL for (i64 j = me.lane; j < table.vectors; j += me.lanes) {
     Wide g = gradient_of(terms, me.item, j, value_of(table, row, j), (Number)rule.weight_decay);
     EACH(v, VECTOR) squares += g.at[v] * g.at[v];
   }
@@ -65,14 +65,14 @@ ST_FN Number rate_of_row(
 // Returns whether this member's results are finite, and its values within `limit`.
 template <bool WRITES>
 ST_FN bool step_row(
-    const Table& table, const Terms& terms, const Rule& rule, Member me, Before row, u64 step,
+    const Table& table, const Terms& terms, const Rule& rule, Member me, OldRow row, u64 step,
     Number limit) {
   constexpr bool is_rowwise = FORMULA == ROWWISE_ADAGRAD;
   Number sum = 0, rate = is_rowwise ? rate_of_row(table, terms, rule, me, row, &sum) : 0;
   if (WRITES && is_rowwise && !me.lane) *row_at<Number>(table.states[0].rows, row.slot) = sum;
   bool fits = is_finite(sum);
   u64 source = stream(table.first.seed, row.key, step);
-  ROLLED for (i64 j = me.lane; j < table.vectors; j += me.lanes) {
+  NO_UNROLL for (i64 j = me.lane; j < table.vectors; j += me.lanes) {
     Wide w = value_of(table, row, j), states[2] = {};
     EACH(k, STATES) states[k] = state_of(table.states[k], row, j);
     Wide g = gradient_of(terms, me.item, j, w, (Number)rule.weight_decay);
@@ -96,7 +96,7 @@ KERNEL try_step(
     double limit, u64* culprit) {
   Member me = member_of(teams);
   if (me.is_idle) return;
-  Before row = {keys[me.item], slots[me.item], slots[me.item] < table.size};
+  OldRow row = {keys[me.item], slots[me.item], slots[me.item] < table.size};
   bool fits = step_row<false>(table, terms, rule, me, row, 0, (Number)limit);
   if (!fits) atomicMin(culprit, (u64)me.item);
 }

@@ -36,26 +36,27 @@ ST_FN Wide sum_group(const Terms& terms, i64 group, i64 j) {
   return sum;
 }
 
-// Of PIECE places in a row, only the group at the first can begin a later piece among them.
+// Sums every piece but each group's first. A team takes PIECE consecutive places. At most one such
+// piece begins among them, and it belongs to the group at the first place.
 KERNEL sum_later_pieces(Teams teams, Terms terms, const i64* order, const int* numbers) {
   Member me = member_of(teams);
   if (me.is_idle) return;
   i64 group = numbers[order[me.item * PIECE]];
   i64 first = terms.starts[group], stop = terms.starts[group + 1];
   i64 start = me.item * PIECE + first % PIECE;
-  ROLLED for (i64 j = me.lane; first < start && start < stop && j < terms.vectors; j += me.lanes)
+  NO_UNROLL for (i64 j = me.lane; first < start && start < stop && j < terms.vectors; j += me.lanes)
     terms.pieces[me.item * terms.vectors + j] = sum_piece(terms, start, stop, j);
 }
 
 KERNEL sum_groups(Teams teams, Terms terms, Wide* sums) {
   Member me = member_of(teams);
-  ROLLED for (i64 j = me.lane; !me.is_idle && j < terms.vectors; j += me.lanes)
+  NO_UNROLL for (i64 j = me.lane; !me.is_idle && j < terms.vectors; j += me.lanes)
     sums[me.item * terms.vectors + j] = sum_group(terms, me.item, j);
 }
 
 KERNEL add_groups(Teams teams, Table table, Terms terms, const i64* slots) {
   Member me = member_of(teams);
-  ROLLED for (i64 j = me.lane; !me.is_idle && j < terms.vectors; j += me.lanes) {
+  NO_UNROLL for (i64 j = me.lane; !me.is_idle && j < terms.vectors; j += me.lanes) {
     Stored* stored = row_at<Stored>(table.values, slots[me.item]) + j;
     Wide x = widened(*stored), sum = sum_group(terms, me.item, j);
     EACH(v, VECTOR) x.at[v] = (Number)(x.at[v] + sum.at[v]);

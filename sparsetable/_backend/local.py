@@ -1,0 +1,350 @@
+"""The backend whose rows are in this process, on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
+from sparsetable._backend.interface import Outcome, Stats, removed_error
+from sparsetable._backend.policy import FIRST_TICK, Change, Edit, tick_of
+from sparsetable._backend.snapshot import Snapshot, TableChangedError
+from sparsetable._backend.stores import Stores
+from sparsetable._checks import whole_number
+from sparsetable._store import get_device
+from sparsetable._store.base import (
+    MAX_ROWS,
+    Array,
+    Chunk,
+    Device,
+    Gradient,
+    Plan,
+    Store,
+    absent_error,
+)
+from sparsetable._store.signals import uninterrupted
+from sparsetable.optim import Optimizer
+
+_Planner = Callable[[Store, int], Plan]  # of a write, given its tick
+_NOTHING = Outcome()
+
+
+class Step(NamedTuple):
+    gradient: Gradient
+    optimizer: Optimizer | None
+    # What it was planned under.
+    config: TableConfig
+    store: Store
+    plan: Any  # a Change, or the store's own plan if that is all of it
+
+
+class LocalBackend:
+    """A `Backend` over `Stores`.
+
+    A write is planned and committed under the lock, with signal handlers held back. But one that
+    involves no policy is first tried without either: its commit is one compiled call, which locks
+    by itself and refuses a plan that another write has overtaken.
+    """
+
+    is_shared = False
+
+    def __init__(self, config: TableConfig, device: Device) -> None:
+        stores = Stores(_checked(config), device)
+        self.device, self.lock = device, stores.rows.lock
+        self._use(stores)
+        self._set_config(config, Counters())
+
+    def _use(self, stores: Stores) -> None:
+        self.stores, self.store = stores, (store := stores.rows)
+        # The store's own methods, since one more call would slow a small read by a quarter.
+        self.contains, self.has, self.find = store.contains, store.has, store.find
+        self.read, self.pool = store.read, store.pool
+
+    def _set_config(self, config: TableConfig, counters: Counters) -> None:
+        unbounded = config.max_rows is None and config.admit_after == 1
+        self._has_policy, self._counters = not unbounded or counters.clock > 0, counters
+        self.config = config  # last, since a write without the lock checks that it is still this
+
+    def latest_config(self) -> TableConfig:
+        return self.config
+
+    @property
+    def counters(self) -> Counters:
+        """The store counts steps and new rows itself, so that a plain write is one call."""
+        return self._counters._replace(step=self.store.step, admitted=self.store.created)
+
+    @counters.setter
+    def counters(self, counters: Counters) -> None:
+        with self.lock.writing:
+            self.stores.set_counters(counters)
+            self._set_config(self.config, counters)
+
+    @property
+    def version(self) -> object:
+        return self.stores.version
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.store.is_borrowed
+
+    # ---- Reading
+
+    def __len__(self) -> int:
+        return len(self.store)
+
+    def stats(self) -> Stats:
+        with self.lock.reading:
+            store, logs = self.store, self.stores.logs
+            nbytes = sum(log.nbytes + log.store.nbytes for log in logs.values())
+            waiting = len(logs["waiting"].store) if "waiting" in logs else 0
+            evicted = self._counters.evicted
+            return Stats(len(store), nbytes, waiting, store.created, evicted, store.capacity)
+
+    @property
+    def step(self) -> int:
+        return self.store.step
+
+    def gather(self, keys: Array, names: Sequence[str] | None = None) -> Chunk:
+        with self.lock.reading:
+            return self.store.gather(keys, self.config.state_columns if names is None else names)
+
+    def export(self, names: Sequence[str]) -> Chunk:
+        with self.lock.reading:
+            return {name: self.store.span(name, 0, len(self.store), copy=True) for name in names}
+
+    def scan(self, names: Sequence[str], size: int) -> Iterator[Chunk]:
+        with self.lock.reading:
+            rows, removals = len(self.store), self.removals("rows")
+        for start in range(0, rows, size):
+            yield self.copy_span("rows", names, start, min(start + size, rows), removals)
+
+    def removals(self, store: str) -> object:
+        """Compares equal until rows change places."""
+        return self.stores.version[0], self.stores.logs[store].store.removals
+
+    def copy_span(
+        self, store: str, names: Sequence[str], start: int, stop: int, removals: object
+    ) -> Chunk:
+        with self.lock.reading:
+            if self.removals(store) != removals:
+                raise removed_error()
+            span = self.stores.logs[store].store.span
+            return {name: span(name, start, stop, copy=True) for name in names}
+
+    # ---- Writing
+
+    def _new_change(self, config: TableConfig | None = None) -> Change:
+        rows, waiting = self.stores.logs["rows"], self.stores.logs["waiting"]
+        return Change(config or self.config, self._counters, Edit(rows), Edit(waiting))
+
+    def _commit(self, change: Change) -> Chunk | None:
+        change.commit()
+        self._set_config(change.config, change.counters)
+        return change.evicted
+
+    def _write(self, plan: _Planner, keys: Array, counts: Array) -> Outcome:
+        config, store = self.config, self.store
+        if not self._has_policy and store.writes_in_one_call:
+            write = plan(store, FIRST_TICK)
+            if self.config is config and store.commit(write):
+                return Outcome(write.result)
+        with self.lock.writing:
+            return self._write_locked(plan, keys, counts)
+
+    def _write_locked(self, plan: _Planner, keys: Array, counts: Array) -> Outcome:
+        write = plan(self.store, tick_of(self._counters))
+        if not self._has_policy:
+            return Outcome(self.store.run(write))
+        (change := self._new_change()).plan_write(write, keys, counts)
+        return Outcome(write.result, self._commit(change))
+
+    def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Outcome:
+        return self._write(lambda s, tick: s.plan_write(keys, rows, counts, tick), keys, counts)
+
+    def add(self, keys: Array, rows: Array, counts: Array | None = None) -> Outcome:
+        return self._write(lambda s, tick: s.plan_add(keys, rows, counts, tick), keys, counts)
+
+    def touch(self, keys: Array, counts: Array | None = None) -> Outcome:
+        with self.lock.writing:
+            found = self.store.has(keys)
+            keys, counts = keys[found], None if counts is None else counts[found]
+            return self._write_locked(
+                lambda s, t: s.plan_write(keys, None, counts, t), keys, counts
+            )
+
+    def erase(self, keys: Array, must_exist: bool = False) -> Outcome:
+        config, log = self.config, self.stores.logs["rows"]
+        if not (self._has_policy or must_exist or log.marks) and log.store.writes_in_one_call:
+            plan = log.store.plan_erase(keys)
+            if self.config is config and not log.marks and log.store.commit(plan):
+                return Outcome(len(plan.result))
+        with self.lock.writing:
+            if must_exist and not (found := self.store.has(keys)).all():
+                raise absent_error(keys[~found].tolist())
+            rows, *others = self.stores.logs.values()
+            logs = [rows, *(log for log in others if len(log.store))]
+            plans = [log.store.plan_erase(keys) for log in logs]
+            for log, plan in zip(logs, plans, strict=True):
+                log.note_erased(log.store.run(plan))
+            return Outcome(len(plans[0].result))
+
+    def expire(self, older_than: int) -> Outcome:
+        with self.lock.writing:
+            (change := self._new_change()).plan_expiry(older_than)
+            count = change.counters.evicted - self._counters.evicted
+            return Outcome(count, self._commit(change))
+
+    # ---- Steps
+
+    def prepare(self, gradient: Gradient, optimizer: Optimizer | None = None) -> Step:
+        if (step := self._prepare_plainly(gradient, optimizer)) is not None:
+            return step
+        with self.lock.writing:
+            change = self._plan_step(gradient, optimizer)
+            return Step(gradient, optimizer, self.config, self.store, change)
+
+    def _prepare_plainly(self, gradient: Gradient, optimizer: Optimizer | None) -> Step | None:
+        """Without the lock; or None if the step needs more than the store's own commit."""
+        config, store, before = self.config, self.store, self._counters
+        if self._has_policy or not store.writes_in_one_call:
+            return None
+        rule, counters = next_rule(config, optimizer, step := store.step, before)
+        if counters is not before:
+            return None
+        try:
+            plan = store.plan_step(gradient, rule)
+        except FloatingPointError:  # `rule` may be out of date, so the locked path decides
+            return None
+        is_current = self.config is config and store.step == step and store.is_current(plan)
+        return Step(gradient, optimizer, config, store, plan) if is_current else None
+
+    def _plan_step(self, gradient: Gradient, optimizer: Optimizer | None) -> Change:
+        change = self._new_change()
+        rule, change.counters = next_rule(self.config, optimizer, self.step, self._counters)
+        change.plan_step(gradient, rule)
+        return change
+
+    def commit(self, step: Step) -> Outcome:
+        gradient, optimizer, config, store, plan = step
+        is_plain = type(plan) is not Change
+        if is_plain and store.commit(plan):
+            return _NOTHING
+        with self.lock.writing:
+            if is_plain or self.config is not config or not plan.is_current:
+                plan = self._plan_step(gradient, optimizer)
+            return Outcome(None, self._commit(plan))
+
+    def update(self, gradient: Gradient, optimizer: Optimizer | None = None) -> Outcome:
+        if (step := self._prepare_plainly(gradient, optimizer)) is not None:
+            return self.commit(step)
+        with self.lock.writing:
+            return Outcome(None, self._commit(self._plan_step(gradient, optimizer)))
+
+    # ---- Settings and memory
+
+    def configure(self, **settings: Any) -> Outcome:
+        with self.lock.writing:
+            config, evicted = _checked(replace(self.config, **settings)), None
+            self.store.cancel_plans()
+            if "optimizer" in settings:
+                self._set_optimizer(config.optimizer)
+            if settings.keys() & LIMITS:
+                self.store.require_writable()
+                (change := self._new_change(config)).plan_limits()
+                evicted = self._commit(change)
+            self._set_config(config, self._counters)
+            return Outcome(None, evicted)
+
+    def _set_optimizer(self, optimizer: Optimizer | None) -> None:
+        config, counters = replace(self.config, optimizer=optimizer), self._counters
+        same_kind = type(optimizer) is type(self.config.optimizer)
+        if not same_kind:
+            counters = counters._replace(optimizer_from=self.store.step, extreme_betas=False)
+        keep = same_kind and config.state_columns.keys() == self.config.state_columns.keys()
+        self.store.set_states(config.state_columns, keep)
+        self._set_config(config, counters)
+        if not keep:
+            self.stores.logs["rows"].unmark_all()
+
+    def reserve(self, rows: int) -> None:
+        with self.lock.writing:
+            self.store.reserve(whole_number("capacity", rows, 0, MAX_ROWS))
+
+    def shrink(self) -> None:
+        with self.lock.writing:
+            for log in self.stores.logs.values():
+                log.store.shrink()
+
+    def clear(self) -> None:
+        with self.lock.writing:
+            for log in self.stores.logs.values():
+                log.store.clear()
+
+    # ---- Whole tables
+
+    @property
+    def frozen(self) -> AbstractContextManager[None, None]:
+        return self.lock.frozen
+
+    def snapshot(self, since: str | None = None, state: bool = True) -> Snapshot:
+        logs = self.stores.named(state)
+        if not all(log.knows(since) for log in logs.values()):
+            since = None
+        sections = {name: self.stores.section(name, since) for name in logs}
+        return Snapshot(self.config, self.counters, sections, since is not None)
+
+    def restore(self, *snapshots: Snapshot, **settings: Any) -> Outcome:
+        """Readers go on until the snapshots have been read and checked."""
+        with self.frozen:
+            before, last = (self.version, self.config), snapshots[-1]
+            config = _checked(last.config.succeeding(self.config))
+            if snapshots[0].is_delta:
+                effects = self.stores.net_effect(snapshots)
+                with self.lock.writing:
+                    self._require(*before)
+                    for edit in self.stores.plan_deltas(effects):
+                        edit.commit()
+                    self.stores.set_counters(last.counters)
+                    self._set_config(config, last.counters)
+                    return self.configure(**settings) if settings else _NOTHING
+            fresh = LocalBackend(config, self.device)
+            fresh.stores.fill(snapshots)
+            fresh.counters = last.counters
+            outcome = fresh.configure(**settings) if settings else _NOTHING
+            counters = fresh.counters
+            with self.lock.writing:
+                self._require(*before)
+                for log in fresh.stores.logs.values():
+                    log.store.share_lock(self.lock)
+                self.store.cancel_plans()
+                self._use(fresh.stores)  # a read that has begun ends on the old ones
+                self._set_config(fresh.config, counters)
+            return outcome
+
+    def _require(self, version: object, config: TableConfig) -> None:
+        """A frozen table can still be changed by its own thread, as in a signal handler."""
+        if self.version != version or self.config is not config:
+            raise TableChangedError
+
+    def sibling(self, device: str) -> Self:
+        return type(self)(self.config.succeeding(self.config), get_device(device))
+
+    def mark(self, name: str, state: bool = True, instead_of: str | None = None) -> None:
+        with self.frozen, uninterrupted():
+            logs = self.stores.named(state).values()
+            rows = sum(len(log.store) for log in logs)
+            for log in logs:
+                log.mark(name, rows, instead_of)
+
+    def unmark(self, name: str) -> None:
+        with self.frozen, uninterrupted():
+            for log in self.stores.logs.values():
+                log.unmark(name)
+
+
+def _checked(config: TableConfig) -> TableConfig:
+    if config.max_rows is not None:
+        whole_number("max_rows", config.max_rows, 1, MAX_ROWS)
+    return config

@@ -1,0 +1,226 @@
+"""A save as one transaction on a folder: lock it, let the parts write, commit, and tidy up."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.manifest import (
+    MANIFEST,
+    OUR_NAME,
+    CheckpointError,
+    ForeignFileError,
+    Manifest,
+    Part,
+    Save,
+    encode,
+    read_manifest,
+)
+from sparsetable._store.signals import handle_signals
+
+LOCK = ".sparsetable.lock"
+MAX_DELTAS = 256  # every save rewrites the list of them
+_DRAFT = "manifest.tmp"
+
+_savers: dict[tuple[int, Folder], "Saving"] = {}  # by process and folder
+
+
+class CheckpointExistsError(CheckpointError, FileExistsError):
+    """A save would replace another table's checkpoint."""
+
+
+def _token() -> str:
+    return secrets.token_hex(8)
+
+
+@dataclass
+class Lineage:
+    """Tells the checkpoints that a table wrote or came from."""
+
+    origins: set[str] = field(default_factory=set)  # the ids of those that it came from
+    saved: dict[Folder, str] = field(default_factory=dict)  # the id of its last in each folder
+    shared_name: str | None = None  # if several processes save one table
+    _names: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def writer(self) -> str:
+        """One for each process, since a forked child's table is another table."""
+        return self.shared_name or self._names.setdefault(os.getpid(), _token())
+
+    @property
+    def ids(self) -> set[str]:
+        """Those of the checkpoints that it, or a copy of it, may replace."""
+        return {*self.origins, *self.saved.values()}
+
+
+@dataclass(frozen=True)
+class Order:
+    """What each part is to write."""
+
+    folder: Folder
+    id: str
+    state: bool
+    replaces: str | None  # the id that the folder has now
+    since: str | None  # the same, if a delta would do
+
+    @property
+    def prefix(self) -> str:
+        return f"st-{self.id}-"
+
+
+class Saving:
+    """Holds a folder's lock. Unless `commit` succeeds, the folder is left as it was.
+
+    Use it under `signals.uninterrupted`, so that no KeyboardInterrupt lands in its own cleaning up.
+    A signal handler that saves to the folder meanwhile takes it over, and sets `is_superseded`.
+    """
+
+    order: Order
+    previous: Manifest | None
+
+    def __init__(
+        self,
+        folder: Folder,
+        lineage: Lineage,
+        *,
+        incremental: bool = False,
+        state: bool = True,
+        overwrite: bool = False,
+    ) -> None:
+        self._folder, self._lineage, self._lock = folder, lineage, folder.lock(LOCK)
+        self._incremental, self._state, self._overwrite = incremental, bool(state), overwrite
+        self.thread = threading.get_ident()
+        self.is_committed = self.is_superseded = False
+
+    def __enter__(self) -> Self:
+        self._folder.make()
+        self._key = os.getpid(), self._folder.resolved()
+        try:
+            self._acquire()
+            self.previous = previous = self._claim()
+            replaces = previous.id if previous else None
+            extends = self._incremental and previous is not None and self._extends(previous)
+            since = replaces if extends else None
+            self.order = Order(self._folder, _token(), self._state, replaces, since)
+            if previous is None:  # marks the files of a first save as unfinished, not orphaned
+                self._folder.open(f"{self.order.prefix}{_DRAFT}", "w").close()
+        except BaseException:
+            self._release()
+            raise
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        try:
+            with suppress(OSError):  # whatever stays, the next save removes
+                if not self.is_committed:
+                    _remove(self._folder, lambda name: name.startswith(self.order.prefix))
+        finally:
+            self._release()
+
+    def _acquire(self) -> None:
+        while True:
+            holder = _savers.setdefault(self._key, self)
+            if holder is not self and holder.thread == self.thread:  # this is a signal handler
+                holder.is_superseded = True
+                return
+            if holder is self:
+                if self._lock.try_acquire():
+                    return
+                del _savers[self._key]
+            time.sleep(0.01)  # some libraries keep signals from ending a wait in flock
+            handle_signals()
+
+    def _release(self) -> None:
+        if _savers.get(self._key) is self:
+            try:
+                self._lock.release()
+            finally:
+                del _savers[self._key]
+
+    def _claim(self) -> Manifest | None:
+        """The checkpoint that is there, if it may be replaced and can be read."""
+        previous, lineage = None, self._lineage
+        if self._folder.has(MANIFEST):
+            try:
+                previous = read_manifest(self._folder)
+            except ForeignFileError:
+                raise
+            except CheckpointError as error:
+                if self._overwrite:
+                    return None
+                raise CheckpointError(f"{error} Or replace it, with overwrite=True.") from None
+            if not (
+                self._overwrite or previous.writer == lineage.writer or previous.id in lineage.ids
+            ):
+                raise CheckpointExistsError(
+                    f"{self._folder} holds a checkpoint that this table neither wrote nor came "
+                    "from. Resume from it with sparsetable.load, or replace it with overwrite=True."
+                )
+        elif not self._overwrite and self._has_orphans():
+            raise CheckpointExistsError(
+                f"{self._folder} holds a checkpoint's rows, but its {MANIFEST} is missing. "
+                "Restore that from a copy, or replace the checkpoint with overwrite=True."
+            )
+        _sweep(self._folder, previous)  # what a killed save left may be filling the disk
+        return previous
+
+    def _has_orphans(self) -> bool:
+        """Whether there are files that another table committed."""
+        names = set(filter(OUR_NAME.fullmatch, self._folder.names()))
+        ids = {name.split("-")[1] for name in names}
+        finished = {id for id in ids if f"st-{id}-{_DRAFT}" not in names}
+        return bool(finished) and not finished & self._lineage.ids
+
+    def _extends(self, previous: Manifest) -> bool:
+        base, *deltas = previous.saves
+        outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) >= base.size
+        return previous.state == self._state and not outgrown and previous.has_its_files()
+
+    def commit(
+        self, settings: dict[str, Any], metadata: Any, parts: list[Part], is_delta: bool
+    ) -> None:
+        """Make the parts that were written to `order` the folder's newest state."""
+        if not self._state and "optimizer" in settings:
+            settings = {**settings, "optimizer": None}
+        earlier = self.previous.saves if self.previous and is_delta else []
+        saves, writer = [*earlier, Save(self.order.id, parts)], self._lineage.writer
+        self.publish(Manifest(self._folder, writer, self._state, settings, metadata, saves))
+
+    def publish(self, manifest: Manifest) -> None:
+        draft = f"{self.order.prefix}{_DRAFT}"
+        with self._folder.open(draft, "w") as file:
+            file.write(encode(manifest))
+            file.sync()
+        self._folder.sync()
+        if not manifest.has_its_files():
+            raise CheckpointError(
+                f"some files of this save are not in {self._folder}, so nothing was saved. Save to "
+                "a file system that all the machines share, and if it has no locks, from one "
+                "process at a time."
+            )
+        self.is_committed = True  # until the folder says otherwise, so that no needed file goes
+        try:
+            self._folder.rename(draft, MANIFEST)
+        except BaseException:
+            self.is_committed = not self._folder.has(draft)  # one that raised may have taken place
+            raise
+        _sweep(self._folder, manifest)
+
+
+def _sweep(folder: Folder, manifest: Manifest | None) -> None:
+    """Make sure that `manifest` is on disk, and remove the files of ours that it does not list."""
+    folder.sync()
+    needed = {file.name for file in manifest.files()} if manifest else set()
+    _remove(folder, lambda name: name not in needed)
+
+
+def _remove(folder: Folder, chosen: Callable[[str], bool]) -> None:
+    for name in folder.names():  # a draft goes after the files that it marks
+        if chosen(name) and OUR_NAME.fullmatch(name):
+            with suppress(OSError):  # the next save tries again
+                folder.remove(name)

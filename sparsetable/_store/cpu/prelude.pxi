@@ -1,0 +1,48 @@
+# Everything that the kernels take from outside this folder's .pxi files.
+
+cimport cython
+cimport numpy as cnp
+from cpython.pystate cimport PyThreadState
+from cpython.ref cimport Py_INCREF
+from libc.math cimport INFINITY
+from libc.stdint cimport (
+    INT16_MAX, INT32_MAX, INT64_MAX, UINT64_MAX, int16_t, int32_t, int64_t, uint8_t, uint16_t,
+    uint32_t, uint64_t,
+)
+from libc.string cimport memcpy, memset
+
+from sparsetable._store.cpu.buffer cimport HUGE_PAGE, Buffer, borrow, new_buffer
+from sparsetable._store.cpu.intrinsics cimport (
+    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, count_bits, divide_high, keep_order,
+    lowest_bit, match_five, multiply_high, narrow_vector, prefetch, prefetch_to_write,
+    sum_of_squares, widen_vector,
+)
+from sparsetable._store.cpu.recycle cimport Lease, lease
+from sparsetable._store.cpu.threads cimport Task, release_gil, restore_gil, run, threads_for
+from sparsetable._store.formulas cimport (
+    adagrad_rate, adam, decayed, dither_bfloat16, dither_float16, first_value, from_bfloat16,
+    from_float16, ftrl, mix, momentum, noise, normal_radius, normal_sine, open_unit, random_word,
+    sgd, stream, to_bfloat16, to_float16, unmix,
+)
+from sparsetable._store.lock cimport Lock
+
+import math
+import secrets
+
+import numpy as np
+
+from sparsetable._store import base
+from sparsetable._store.base import MAX_BATCH, MAX_ROWS, absent_error
+
+cnp.import_array()
+
+
+cdef extern from "numpy/arrayobject.h":
+    object PyArray_NewFromDescr(
+        type kind, cnp.dtype dtype, int ndim, cnp.npy_intp* shape, cnp.npy_intp* strides,
+        void* data, int flags, void* parent,
+    )
+
+
+cdef extern from "<sys/random.h>" nogil:
+    int getentropy(void* to, size_t size)

@@ -1,0 +1,150 @@
+"""One shard's rows: a local backend, with its portion of the limits."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from sparsetable._backend.config import Counters, TableConfig
+from sparsetable._backend.interface import Outcome
+from sparsetable._backend.local import LocalBackend
+from sparsetable._backend.routing import Routing
+from sparsetable._backend.snapshot import Snapshot
+from sparsetable._checkpoint.history import fingerprint
+from sparsetable._checkpoint.manifest import CheckpointError, Part
+from sparsetable._checkpoint.saving import Lineage, Order
+from sparsetable._checkpoint.writing import write_part
+from sparsetable._store import CPU
+from sparsetable._store.base import Array, Chunk, Gradient
+from sparsetable.distributed._messages import Magnitudes, Reply, Size
+from sparsetable.optim import Optimizer
+
+
+class ShardRows:
+    """A handle can call its methods and its backend's, and has checked their arguments."""
+
+    def __init__(
+        self,
+        config: TableConfig,
+        counters: Counters,
+        routing: Routing,
+        number: int,
+        tallies: dict[str, Any] | None = None,
+    ) -> None:
+        """`config` and `counters` are the whole table's.
+
+        LFU ages each shard by its own writes. So one that takes over from a shard with the same
+        keys is given that one's `tallies`, and any other takes an equal part of the table's.
+        """
+        self.routing, self.number = routing, number
+        self.backend = LocalBackend(replace(config, max_rows=self._portion(config.max_rows)), CPU)
+        if tallies is None:
+            tallies = {name: routing.portion(n, number) for name, n in counters.tallies().items()}
+        self.backend.counters = counters._replace(**tallies)
+        self._lineage, self._metadata = Lineage(), None
+
+    def _portion(self, rows: int | None) -> int | None:
+        return rows and self.routing.portion(rows, self.number)
+
+    def call(self, method: str, arguments: Sequence[Any]) -> Any:
+        """One of the methods below, or else the backend's."""
+        return (getattr(self, method, None) or getattr(self.backend, method))(*arguments)
+
+    # ---- Reading
+
+    def magnitudes(self) -> Magnitudes:
+        return Magnitudes(self.backend.store.value_bound, self.backend.store.state_bound)
+
+    def settings(self) -> Snapshot:
+        """A snapshot without its rows."""
+        return Snapshot(self.backend.config, self.backend.counters, {})
+
+    def size(self, store: str) -> Size:
+        backend = self.backend
+        return Size(len(backend.stores.logs[store].store), backend.removals(store), backend.step)
+
+    def has(self, keys: Array) -> Chunk:
+        return {"found": self.backend.has(keys)}
+
+    def read(self, keys: Array, missing: str, tell_found: bool) -> Chunk:
+        found = np.empty(len(keys), bool) if tell_found else None
+        return {"rows": self.backend.read(keys, missing, None, found), "found": found}
+
+    def check(self, gradient: Gradient, optimizer: Optimizer | None) -> None:
+        self.backend.prepare(gradient, self._new_rates(optimizer))
+
+    def _new_rates(self, optimizer: Optimizer | None) -> Optimizer | None:
+        """A handle's optimizer, if it differs from the table's but in no more than its rates."""
+        own = self.backend.config.optimizer
+        differs = optimizer is not None and optimizer != own and optimizer.keeps_state_of(own)
+        return optimizer if differs else None
+
+    # ---- Checkpoints
+
+    def metadata(self) -> Any:
+        return self._metadata
+
+    def checkpoint_ids(self) -> set[str]:
+        return self._lineage.ids
+
+    def inherit(self, ids: set[str], metadata: Any) -> None:
+        self._lineage.origins, self._metadata = ids, metadata
+
+    def fingerprint(self) -> object:
+        return fingerprint(self.backend)
+
+    def has_delta(self, order: Order) -> bool:
+        return all(
+            log.knows(order.since) for log in self.backend.stores.named(order.state).values()
+        )
+
+    def save(self, order: Order) -> Part:
+        if not order.folder.exists():
+            raise CheckpointError(
+                f"shard {self.number} does not see {order.folder}, so nothing was saved. "
+                "Save to a file system that all the machines share."
+            )
+        snapshot = self.backend.snapshot(order.since, order.state)
+        notes = {"routing": self.routing.description(), "counters": snapshot.counters.tallies()}
+        part = write_part(snapshot, order, self.number, notes=notes, index=self.routing.shards == 1)
+        self.backend.mark(order.id, order.state, order.replaces)
+        return part
+
+    def saved(self, order: Order, metadata: Any) -> None:
+        self._lineage.saved[order.folder.resolved()], self._metadata = order.id, metadata
+        if order.replaces is not None:
+            self.backend.unmark(order.replaces)
+
+    # ---- Writing
+
+    def run(self, method: str, arguments: Sequence[Any], returns_evicted: bool) -> Reply:
+        """`call` a write."""
+        backend = self.backend
+        if backend.config.returns_evicted != returns_evicted:
+            backend.configure(returns_evicted=returns_evicted)
+        return Reply(self.call(method, arguments) or Outcome(), backend.step, self.magnitudes())
+
+    def update(self, gradient: Gradient, optimizer: Optimizer | None) -> Outcome:
+        if (rates := self._new_rates(optimizer)) is not None:
+            self.backend.configure(optimizer=rates)
+        return self.backend.update(gradient)
+
+    def catch_up(self, step: int) -> None:
+        if self.backend.step < step:
+            self.backend.counters = self.backend.counters._replace(step=step)
+
+    def reserve(self, rows: int) -> None:
+        self.backend.reserve(self.routing.portion(rows, self.number))
+
+    def configure(self, settings: dict[str, Any]) -> Outcome:
+        if "max_rows" in settings:
+            settings = {**settings, "max_rows": self._portion(settings["max_rows"])}
+        return self.backend.configure(**settings)
+
+    def put(self, store: str, chunk: Chunk) -> None:
+        """Take rows that are being restored. They were counted where they came from."""
+        with self.backend.lock.writing:
+            counters = self.backend.counters
+            self.backend.stores.logs[store].store.put(chunk)
+            self.backend.counters = counters
