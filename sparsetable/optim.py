@@ -6,6 +6,7 @@ Every optimizer is lazy: a row outside the batch does not move, and neither does
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -24,6 +25,8 @@ class Optimizer(ABC):
 
     lr: float
     _is_in_table = False
+    # Replaced by each assignment to a table's copy, so that one of an equal value shows too.
+    assignments = MappingProxyType(dict[str, object]())
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__dataclass_fields__:
@@ -35,6 +38,8 @@ class Optimizer(ABC):
                 "assign a new optimizer to the table instead"
             )
         object.__setattr__(self, name, value)
+        if self._is_in_table:
+            object.__setattr__(self, "assignments", self.assignments | {name: object()})
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ from sparsetable._checkpoint.folder import Folder
 from sparsetable._checks import instance_of, whole_number
 
 FORMAT, VERSION = "sparsetable", 1
+# A format of its own, so that a release which does not know bundles leaves their files alone.
+BUNDLE = "sparsetable bundle"
 MANIFEST = "manifest.json"
 # No file with any other name is ever read as data, or removed.
 OUR_NAME = re.compile(r"st-[0-9a-f]{16}-(\d+-\w+-\w+\.npy|manifest\.tmp)", re.ASCII)
@@ -96,6 +98,13 @@ class Manifest:
     settings: dict[str, Any]
     metadata: Any
     saves: list[Save]  # a full one, then the deltas
+    # Only in a bundle, whose one save has no parts:
+    tables: dict[str, "Manifest"] = field(default_factory=dict)
+    attachments: dict[str, Entry] = field(default_factory=dict)
+
+    @property
+    def is_bundle(self) -> bool:
+        return not self.saves[0].parts
 
     @property
     def id(self) -> str:
@@ -109,7 +118,9 @@ class Manifest:
         return [piece.index for save in self.saves for _, piece in save.pieces() if piece.index]
 
     def files(self) -> list[Entry]:
-        return [file for save in self.saves for file in save.files()] + self.indexes()
+        own = [file for save in self.saves for file in save.files()] + self.indexes()
+        members = [file for table in self.tables.values() for file in table.files()]
+        return [*own, *members, *self.attachments.values()]
 
     def has_its_files(self) -> bool:
         return all(self.folder.size_of(file.name) == file.size for file in self.files())
@@ -135,9 +146,16 @@ def _checksum(document: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(document).encode())
 
 
+def _fields(manifest: Manifest, *more: str) -> dict[str, Any]:
+    names = (*more, "state", "settings", "metadata", "saves")
+    return {name: getattr(manifest, name) for name in names}
+
+
 def encode(manifest: Manifest) -> bytes:
-    document = {"format": FORMAT, "version": VERSION, **vars(manifest)}
-    del document["folder"]
+    document = {"format": FORMAT, "version": VERSION, **_fields(manifest, "writer")}
+    if manifest.is_bundle:
+        tables = {name: _fields(table) for name, table in manifest.tables.items()}
+        document |= {"format": BUNDLE, "tables": tables, "attachments": manifest.attachments}
     document = json.loads(json.dumps(document, default=vars))
     return json.dumps({**document, "xxh3": _checksum(document)}).encode()
 
@@ -152,7 +170,7 @@ def read_manifest(folder: Folder) -> Manifest:
         ) from None
     except (ValueError, RecursionError) as error:
         raise damaged(path, f"it is not JSON ({error})") from None
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    if not isinstance(document, dict) or document.get("format") not in (FORMAT, BUNDLE):
         raise ForeignFileError(f"{path} is not sparsetable's manifest. Name another folder.")
     with blaming(path):
         if whole_number("version", document["version"], 1) > VERSION:
@@ -162,7 +180,7 @@ def read_manifest(folder: Folder) -> Manifest:
             )
         if document.pop("xxh3") != _checksum(document):
             raise ValueError("its checksum does not match")
-        return _parse(folder, document)
+        return (_parse if document["format"] == FORMAT else _parse_bundle)(folder, document)
 
 
 @contextmanager
@@ -192,6 +210,26 @@ def _parse(folder: Folder, document: dict[str, Any]) -> Manifest:
         raise ValueError("it lists no save, or one without parts")
     if any(piece.rows != piece.total or piece.erased for _, piece in manifest.saves[0].pieces()):
         raise ValueError("its first save is not a full one")
+    return _without_repeats(manifest)
+
+
+def _parse_bundle(folder: Folder, document: dict[str, Any]) -> Manifest:
+    writer, (save,) = instance_of("writer", document["writer"], str), document["saves"]
+    tables = document["tables"].items()
+    bundle = Manifest(
+        folder,
+        writer,
+        instance_of("state", document["state"], bool),
+        instance_of("settings", document["settings"], dict),
+        document["metadata"],
+        [Save(instance_of("id", save["id"], str), [])],
+        {name: _parse(folder, {**table, "writer": writer}) for name, table in tables},
+        {name: _entry(file) for name, file in document["attachments"].items()},
+    )
+    return _without_repeats(bundle)
+
+
+def _without_repeats(manifest: Manifest) -> Manifest:
     names = [file.name for file in manifest.files()]
     if len(set(names)) < len(names):
         raise ValueError("it lists a file twice")

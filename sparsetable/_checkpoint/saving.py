@@ -104,7 +104,7 @@ class Saving:
             self._acquire()
             self.previous = previous = self._claim()
             replaces = previous.id if previous else None
-            extends = self._incremental and previous is not None and self._extends(previous)
+            extends = self._incremental and previous is not None and self.extends(previous)
             since = replaces if extends else None
             self.order = Order(self._folder, _token(), self._state, replaces, since)
             if previous is None:  # marks the files of a first save as unfinished, not orphaned
@@ -176,7 +176,8 @@ class Saving:
         finished = {id for id in ids if f"st-{id}-{_DRAFT}" not in names}
         return bool(finished) and not finished & self._lineage.ids
 
-    def _extends(self, previous: Manifest) -> bool:
+    def extends(self, previous: Manifest) -> bool:
+        """Whether a delta to a table's saves would pay."""
         base, *deltas = previous.saves
         outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) >= base.size
         return previous.state == self._state and not outgrown and previous.has_its_files()

@@ -4,12 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from sparsetable._backend.local import LocalBackend
-from sparsetable._checkpoint import history
+from sparsetable._checkpoint import bundle, history
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.history import History
 from sparsetable._checkpoint.manifest import Manifest, blaming
 from sparsetable._checkpoint.reading import (
-    Files,
     check_indexes,
     is_mappable,
     settings_of,
@@ -82,9 +81,7 @@ def verify(path: PathLike) -> dict[str, Any]:
     """
 
     def read(manifest: Manifest) -> dict[str, Any]:
-        check_indexes(manifest)
-        with Files(manifest, manifest.saves, "verifying") as files:
-            files.check()
+        bundle.verify(manifest)
         return _summary(manifest)
 
     return with_newest(Folder.at(path), read)
@@ -99,6 +96,15 @@ def compact(path: PathLike) -> None:
 
 
 def _summary(manifest: Manifest) -> dict[str, Any]:
+    if manifest.is_bundle:
+        tables = {name: _summary(table) for name, table in manifest.tables.items()}
+        return {
+            "rows": sum(table["rows"] for table in tables.values()),
+            **manifest.settings,
+            "metadata": manifest.metadata,
+            "tables": tables,
+            "bytes": sum(file.size for file in manifest.files()),
+        }
     newest = manifest.saves[-1]
     return {
         "rows": sum(piece.total for name, piece in newest.pieces() if name == "rows"),

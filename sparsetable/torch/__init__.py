@@ -7,7 +7,13 @@ if find_spec("torch") is None:
         "sparsetable.torch needs PyTorch: pip install 'sparsetable[torch]'", name="torch"
     )
 
+from sparsetable.torch import _following, _wrappers
+from sparsetable.torch._planner import LoadPlanner
+from sparsetable.torch.checkpoints import load, save
 from sparsetable.torch.modules import Embedding, EmbeddingBag
 from sparsetable.torch.optimizer import SparseOptimizer
 
-__all__ = ["Embedding", "EmbeddingBag", "SparseOptimizer"]
+__all__ = ["Embedding", "EmbeddingBag", "LoadPlanner", "SparseOptimizer", "load", "save"]
+
+_following.install_hooks()
+_wrappers.install_hooks()

@@ -1,115 +1,180 @@
 """The parameter that stands for a table's rows, wherever torch deals in parameters.
 
 Autograd runs a module's backward only if some parameter needs it, and every tool that clears, clips
-or unscales gradients goes through `parameter.grad`. So each table has an anchor: one number that
-nothing reads, whose `grad` is the gradient of the rows.
+or unscales gradients goes through `parameter.grad`. So each layer has an anchor: one number that
+nothing reads, whose `grad` is the gradient of the rows. It is on the model's device and of its
+dtype, as results are, wherever the rows may be.
 """
 
 from __future__ import annotations
 
 import copy
-import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
+from itertools import count
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
-import torch._dynamo
 from torch import Tensor, nn
-from torch.utils._foreach_utils import _foreach_supported_types
 from torch.utils.hooks import RemovableHandle
 
-from sparsetable._store.base import Array, Gradient
+from sparsetable._store.base import Gradient
 from sparsetable.embedding import EmbeddingTable
-from sparsetable.torch._bridge import (
-    active,
-    after_backward,
-    is_inside_ddp,
-    is_plain_backward,
-    to_private_array,
-    to_tensor,
-    uncompiled,
-)
-from sparsetable.torch._lineage import Lineage
-from sparsetable.torch._pending import Pending
+from sparsetable.torch import _private
+from sparsetable.torch._bridge import active, to_tensor, uncompiled
+from sparsetable.torch._lineage import Lineage, refuse_average
+from sparsetable.torch._pending import Pending, State
+from sparsetable.torch._training import RuleSource, Training
 
 _AUTOGRADS_GRAD: Any = Tensor.grad  # the attribute that Anchor.grad hides from Python
 _TENSORS_DATA: Any = Tensor.data
-_ToTerm = Callable[[Array], Gradient]
-_ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by the id of the table
-
-CLOCK = SimpleNamespace(steps=0)  # of all optimizers in this process
+_NUMBERS = count()
+ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by their handles' values
 
 
 class Anchor(nn.Parameter):
     table: EmbeddingTable
+    row_shape: tuple[int, ...]
+    handle: Tensor  # names it to compiled code, which as a constant would be compiled in
+    training: Training
+    rows_stay = False  # the rows stay where they are when the model moves
     pending: Pending | None = None
-    is_hidden = False  # while an optimizer that cannot use its gradient steps
-    is_unstepped = True  # no SparseOptimizer has claimed it, or stepped since another optimizer
-    patience = 4  # gradients, with others' steps between them, until it warns that none was used
-    on_backward: Callable[[], None] | None = None
-    is_replicated = False  # it has been trained inside DistributedDataParallel
-    is_lent = False  # while it was learning, a copy of its layer came to share it
-    progress: SimpleNamespace  # its steps, which its copies watch
+    replicas: Any = None  # of the DistributedDataParallel that it was last wrapped in
     lineage: Lineage | None = None  # if it is a copy that no optimizer has claimed
-    _clock = -1  # at its last gradient
-    _hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]] | None = None
+    exported: Tensor | None = None  # counts writes to the state_dicts made since the last load
+    _copies: WeakValueDictionary[int, Anchor]
+    _hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]]
+    _after_hooks: OrderedDict[int, Callable[[Tensor], None]]
     _unhooked: Pending | None = None  # this backward pass's terms, until the hooks have seen them
     _one: Tensor  # its gradient as autograd and DistributedDataParallel see it
 
     @classmethod
-    def of(
-        cls, table: EmbeddingTable, data: Tensor | None = None, requires_grad: bool = True
+    def create(
+        cls, table: EmbeddingTable, data: Tensor, requires_grad: bool, source: RuleSource
     ) -> Anchor:
-        """Modules on one table share its anchor, as tied layers share their weight."""
-        if (anchor := _ANCHORS.get(id(table))) is not None:
-            return anchor
-        if data is None:
-            data = _zeros(table, 1)
-        anchor = _ANCHORS[id(table)] = cls(data, requires_grad)
-        anchor.table, anchor._one = table, torch.ones_like(data)
-        anchor.progress = SimpleNamespace(steps=0)
+        number = next(_NUMBERS)
+        anchor = ANCHORS[number] = cls(data, requires_grad)
+        anchor.table, anchor.row_shape, anchor.training = table, table.row_shape, Training(source)
+        anchor.handle, anchor._one = torch.tensor(number, device="cpu"), torch.ones_like(data)
+        anchor._hooks, anchor._after_hooks = OrderedDict(), OrderedDict()
+        anchor._copies = WeakValueDictionary()
         return anchor
 
+    @classmethod
+    def of(
+        cls,
+        table: EmbeddingTable,
+        data: Tensor,
+        requires_grad: bool = True,
+        source: str = "table",
+        rows_stay: bool = False,
+    ) -> Anchor:
+        """The table's anchor, which layers share as tied ones do their weight; pickles call this.
+
+        A layer that differs from the others in being frozen, or in its device, gets its own.
+        """
+        for anchor in all_of(table):
+            if (anchor.requires_grad, anchor.device) == (requires_grad, data.device):
+                anchor.training.source = RuleSource(source)
+                break
+        else:
+            anchor = cls.create(table, data, requires_grad, RuleSource(source))
+        anchor.rows_stay |= rows_stay
+        return anchor
+
+    def _arguments(self) -> tuple[Any, ...]:
+        source = self.training.source.value
+        return torch.zeros_like(self), self.requires_grad, source, self.rows_stay
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Anchor:
-        self.check_lineage()
-        twin = Anchor.of(copy.deepcopy(self.table, memo), self.data.clone(), self.requires_grad)
-        if twin is not self and not twin.is_inference():  # which counts no writes
-            twin.lineage = Lineage(self.progress, twin.table, twin._version)
+        self.check()
+        twin = Anchor.of(copy.deepcopy(self.table, memo), *self._arguments())
+        if twin.table is not self.table and not twin.is_inference():  # which counts no writes
+            backend, writes = twin.table._backend, _private.writes_to(twin)
+            twin.lineage = Lineage(self.training.progress, backend, writes)
+            self._copies[id(twin)] = twin
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        self.check_lineage()
-        return Anchor.of, (self.table, self.data.clone(), self.requires_grad)
+        self.check()
+        return Anchor.of, (self.table, *self._arguments())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Anchor of {self.table!r}"
 
+    def converted(self, data: Tensor) -> Anchor:
+        """Take another dtype or device; in place, so that optimizers keep it, if torch can."""
+        _AUTOGRADS_GRAD.__set__(self, None)
+        try:
+            _TENSORS_DATA.__set__(self, data)
+        except RuntimeError:  # as to or from the meta device
+            return Anchor.of(self.table, data, *self._arguments()[1:])
+        self._one = torch.ones_like(data)
+        return self
+
+    # ---- Writes that were meant for the rows
+
+    def detach(self) -> Tensor:
+        """As any tensor's, except that an average which lacks the rows cannot be copied in."""
+        value = super().detach()
+        if self._copies and self._has_stale_copy():
+            value.copy_ = refuse_average  # type: ignore[method-assign]
+        return value
+
     @property
     def data(self) -> Tensor:
-        """As any tensor's, except that writes through it are counted."""
+        """As `detach`, so writes through it are counted."""
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if self._has_stale_copy():
+            refuse_average()
         _TENSORS_DATA.__set__(self, value)
         torch.autograd.graph.increment_version(self)
+
+    def check(self) -> None:
+        """Raise if the rows were left out of something that was done to the other parameters."""
+        if self.lineage is not None and self._is_stale():
+            refuse_average()
+        if self.exported is not None and _private.writes_to(self.exported):
+            raise RuntimeError(
+                "this layer's state_dict was filled in place, as by torch.distributed.checkpoint, "
+                "but it is a copy, so the rows are as they were. Call model.load_state_dict on it, "
+                "or load with planner=sparsetable.torch.LoadPlanner(model)."
+            )
+
+    def _is_stale(self) -> bool:
+        lineage = self.lineage
+        return bool(lineage and lineage.is_stale(self.table._backend, _private.writes_to(self)))
+
+    def _has_stale_copy(self) -> bool:
+        return any(map(Anchor._is_stale, list(self._copies.values())))
+
+    def note_load(self) -> None:
+        """The rows were replaced, with their state."""
+        self.exported, self.training.followed = None, []
+        if self.lineage is not None:
+            self.lineage.restart(self.table._backend, _private.writes_to(self))
+
+    # ---- The gradient
 
     @property
     @uncompiled
     def grad(self) -> Tensor | None:
         """The summed gradient, with a row for each distinct key. Changes to it reach the step."""
-        if self.pending is None or self.is_hidden:
-            return None
         pending = self.pending
+        # The compiler copies an input's gradient, which it expects to have the input's shape.
+        if pending is None or pending.state is State.HIDDEN or _private.is_compiler_asking():
+            return None
         if pending.view is None:
-            rows = pending.merged().rows
+            rows = pending.summed().rows
             with torch.inference_mode(False):  # it may be changed after that mode has ended
-                # Torch takes no maximum of nothing.
-                tensor = to_tensor(rows) if len(rows) else _zeros(self.table, 1, rows.shape[1])
+                tensor = to_tensor(rows)
+                if not len(rows):  # torch takes no maximum of nothing
+                    tensor = tensor.new_zeros((1, rows.shape[1]))
                 pending.view = RowGradient.of(tensor, self)
         return pending.view
 
@@ -123,108 +188,96 @@ class Anchor(nn.Parameter):
             self.clear()
         else:
             raise RuntimeError(
-                "a table's gradient has a row for each key and comes from loss.backward(); "
-                "it cannot be assigned from torch.autograd.grad or from another model"
+                "a table's gradient has a row for each key and comes from loss.backward(); it "
+                "cannot be assigned from torch.autograd.grad, compiled autograd or another model"
             )
 
     def clear(self) -> None:
         """Drop the gradient, unless this is the dense optimizer tidying up ahead of our step."""
-        if self.pending is not None and self.pending.is_due:
-            self.pending.is_stale = True
+        if self.pending is not None and self.pending.state in (State.DUE, State.CLEARED):
+            self.pending.state = State.CLEARED
         else:
             self.pending = None
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
         """`hook` gets the rows' summed gradient from each backward pass, and may return another."""
-        self._hooks = self._hooks or OrderedDict()
-        handle = RemovableHandle(self._hooks)
-        self._hooks[handle.id] = hook
-        return handle
+        return _register(self._hooks, hook)
 
-    def convert(self, data: Tensor) -> None:
-        """Take another dtype or device."""
-        _AUTOGRADS_GRAD.__set__(self, None)
-        _TENSORS_DATA.__set__(self, data)
-        self._one = torch.ones_like(data)
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> RemovableHandle:
+        """`hook` gets the anchor at the end of each backward pass that reached the rows."""
+        return _register(self._after_hooks, hook)
 
-    def check_lineage(self) -> None:
-        """Raise if the rows were left out of an average."""
-        if self.lineage is not None:
-            self.lineage.check(self._version)
-
-    def is_learning(self) -> bool:
-        """Whether the forward pass that is under way must prepare for a backward one."""
-        self.check_lineage()
-        is_learning = torch.is_grad_enabled() and self.requires_grad
-        if is_learning and is_inside_ddp():
-            self.is_replicated = True
-        return is_learning
-
-    def receive(self, grad: Tensor, to_term: _ToTerm) -> Tensor | None:
-        """Take a result's gradient, in a backward pass. Returns what to give autograd for this."""
-        if not self.is_replicated and is_plain_backward():
-            after_backward(partial(self._keep, grad.detach(), to_term))
+    def receive(self, term: Gradient) -> Tensor | None:
+        """Take a term, in a backward pass. Returns what to give autograd as this one's gradient."""
+        if self.replicas is None and _private.is_plain_backward():
+            _private.after_backward(partial(self._keep, term))
             return None  # nothing waits for it, and adding it up would slow a small batch
-        after_backward(partial(self._keep_if_added, grad.detach(), to_term, *self._own_grad()))
-        if self.on_backward is not None:
-            self.on_backward()
+        _private.after_backward(partial(self._keep_if_added, term, *self._autograds_grad()))
+        if self.replicas is not None:
+            self.replicas.on_backward()
         return self._one
 
-    def _own_grad(self) -> tuple[Tensor | None, int | None]:
+    def hide_gradient(self) -> None:
+        """Have a torch optimizer find none. A compiled one looks at autograd's too."""
+        _AUTOGRADS_GRAD.__set__(self, None)
+        if self.pending is not None:
+            self.pending.state = State.HIDDEN
+
+    def _autograds_grad(self) -> tuple[Tensor | None, int | None]:
         grad = _AUTOGRADS_GRAD.__get__(self)
-        return grad, None if grad is None else grad._version
+        return grad, None if grad is None else _private.writes_to(grad)
 
     @uncompiled
-    def _keep_if_added(
-        self, grad: Tensor, to_term: _ToTerm, seen: Tensor | None, version: int | None
-    ) -> None:
+    def _keep_if_added(self, term: Gradient, seen: Tensor | None, writes: int | None) -> None:
         """If autograd added nothing, this is torch.autograd.grad, which keeps no gradient."""
-        now = self._own_grad()
-        if now[0] is not seen or now[1] != version:
-            self._keep(grad, to_term)
+        now = self._autograds_grad()
+        if now[0] is not seen or now[1] != writes:
+            self._keep(term)
 
     @uncompiled
-    def _keep(self, grad: Tensor, to_term: _ToTerm) -> None:
-        table = self.table
-        with active(device := table._backend.device):
-            term = to_term(to_private_array(grad, device)).without(table.padding_key)
-        if not self._hooks:
-            return self._accumulate(term)
-        self._unhooked = self._unhooked or Pending(device)
-        self._unhooked.add(term)
-        after_backward(self.run_hooks)  # which is after the pass's other terms
+    def _keep(self, term: Gradient) -> None:
+        self.training.note_gradient(self)
+        if self._hooks or self._after_hooks:
+            self._unhooked = self._with(self._unhooked, term)
+            _private.after_backward(self.run_hooks)  # which is after the pass's other terms
+        else:
+            self.pending = self._with(self.pending, term)
 
     @uncompiled
     def run_hooks(self) -> None:
         if self._unhooked is None:
             return
-        term, self._unhooked = self._unhooked.merged(), None
+        term, self._unhooked = self._unhooked.summed(), None
         rows = to_tensor(term.rows)
-        for hook in list((self._hooks or {}).values()):
+        for hook in list(self._hooks.values()):
             if len(rows) and (result := hook(rows)) is not None:
                 rows.copy_(result.detach())
-        self._accumulate(term)
+        self.pending = self._with(self.pending, term)
+        for after in list(self._after_hooks.values()):
+            after(self)
 
-    def _accumulate(self, term: Gradient) -> None:
+    def _with(self, pending: Pending | None, term: Gradient) -> Pending:
         # If it is still hidden, a dense step failed, and zero_grad could not see it since.
-        if self.pending is None or self.pending.is_stale or self.is_hidden:
-            self.pending = Pending(self.table._backend.device)
-        self.pending.add(term)
-        self.is_hidden = False
-        if self._clock != CLOCK.steps:
-            self._clock, self.patience = CLOCK.steps, self.patience - 1
-            if self.patience == 0:
-                warnings.warn(
-                    f"{self.table!r} keeps getting gradients, but what is stepped does not train "
-                    "the rows. Step a SparseOptimizer that was made after the module joined the "
-                    "model, or freeze the module with requires_grad_(False).",
-                    stacklevel=1,
-                )
+        if pending is None or pending.state in (State.CLEARED, State.HIDDEN):
+            return Pending(self.table._backend.device, term)
+        pending.add(term)
+        return pending
 
 
-def _zeros(table: EmbeddingTable, *shape: int) -> Tensor:
+def all_of(table: EmbeddingTable) -> list[Anchor]:
+    return [anchor for anchor in list(ANCHORS.values()) if vars(anchor).get("table") is table]
+
+
+def first_value(table: EmbeddingTable) -> Tensor:
+    """What a new anchor holds: a zero like those that the table reads as."""
     with active(device := table._backend.device):
-        return to_tensor(device.xp.zeros(shape, table._backend.config.layout.read_dtype)).clone()
+        return to_tensor(device.xp.zeros(1, table._backend.config.layout.read_dtype)).clone()
+
+
+def _register(hooks: OrderedDict[int, Any], hook: Any) -> RemovableHandle:
+    handle = RemovableHandle(hooks)
+    hooks[handle.id] = hook
+    return handle
 
 
 class RowGradient(Tensor):
@@ -243,21 +296,21 @@ class RowGradient(Tensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is torch._amp_foreach_non_finite_check_and_unscale_:
-                return _unscale_once(*args)
-            if func is torch.distributed.all_reduce:
-                raise RuntimeError(
-                    "each rank's gradient is for other keys, so all_reduce cannot average it; wrap "
-                    "the model in DistributedDataParallel and give that to SparseOptimizer"
-                )
-            if func == _SET_DATA and isinstance(args[0], cls):
-                args[0].anchor.grad = args[1]
-                return None
-            if func in _ZEROS:
-                return _zero(*args)
-            result = func(*args, **(kwargs or {}))
-            return cls.of(result, args[0].anchor) if func in _ALIASES else result
+        if func is _private.UNSCALE:
+            return _plainly(_unscale_once, args)
+        if func in (Tensor.zero_, _private.ZERO_ALL):
+            return _plainly(_zero, args)
+        if func is torch.distributed.all_reduce:
+            raise RuntimeError(
+                "each rank's gradient is for other keys, so all_reduce cannot average it; wrap "
+                "the model in DistributedDataParallel"
+            )
+        if func == _TENSORS_DATA.__set__ and isinstance(args[0], cls):
+            args[0].anchor.grad = args[1]
+            return None
+        result = _plainly(func, args, kwargs)
+        is_alias = func in (Tensor.detach, _TENSORS_DATA.__get__)
+        return cls.of(result, args[0].anchor) if is_alias else result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.clone().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
@@ -266,14 +319,9 @@ class RowGradient(Tensor):
         return self.clone()
 
 
-# torch.compile must break its graph at these, not treat them as tensors.
-torch._dynamo.config.nontraceable_tensor_subclasses |= {Anchor, RowGradient}
-# Or one table would have torch clip all the dense gradients one by one.
-_foreach_supported_types.append(RowGradient)
-
-_ALIASES = (Tensor.detach, _TENSORS_DATA.__get__)
-_SET_DATA = _TENSORS_DATA.__set__
-_ZEROS = (Tensor.zero_, torch._foreach_zero_)
+def _plainly(func: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
+    """Call `func` as if all gradients were ordinary tensors."""
+    return Tensor.__torch_function__(func, (), args, kwargs)  # type: ignore[no-untyped-call]
 
 
 def _zero(grads: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
@@ -287,8 +335,8 @@ def _zero(grads: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
 
 
 def _unscale_once(grads: list[Tensor], found_inf: Tensor, inverse: Tensor) -> None:
-    """GradScaler meets an anchor twice if the dense optimizer was given model.parameters()."""
-    unscale = torch._amp_foreach_non_finite_check_and_unscale_
+    """GradScaler meets an anchor twice if a dense optimizer holds it and is stepped apart."""
+    unscale = _private.UNSCALE
     unscale([grad for grad in grads if not isinstance(grad, RowGradient)], found_inf, inverse)
     for grad in grads:
         if isinstance(grad, RowGradient) and (pending := grad.anchor.pending) is not None:

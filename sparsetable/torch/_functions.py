@@ -1,109 +1,141 @@
-"""Lookup and pooling for autograd. Their backward hands the rows' gradient to the anchor."""
+"""Lookup and pooling, and their gradients, for eager autograd and for the operators."""
 
-from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
-from sparsetable._bags import Bags, bag_gradient, bag_totals, pool_with_winners
+from sparsetable._backend.interface import Backend
+from sparsetable._bags import Bags, as_bags, bag_gradient, bag_totals, pool_with_winners
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Gradient
-from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import new_tensor, to_tensor, uncompiled
+from sparsetable.torch._bridge import (
+    active,
+    copy_to_array,
+    new_tensor,
+    to_keys,
+    to_tensor,
+    uncompiled,
+)
 
 
-def lookup(table: EmbeddingTable, keys: Array) -> Tensor:
-    store = table._backend
-    if store.device is CPU:
-        return to_tensor(table.lookup(keys))
+def lookup(backend: Backend, keys: Array) -> Tensor:
+    config = backend.config
+    if backend.device is CPU:
+        return to_tensor(backend.read(keys, config.missing))
     # Tensor.record_stream protects only memory that torch allocated.
-    rows, out = new_tensor(
-        keys.shape + table.row_shape, store.config.layout.read_dtype, store.device
-    )
-    store.read(keys, table.missing, out)
+    layout = config.layout
+    rows, out = new_tensor(keys.shape + layout.shape, layout.read_dtype, backend.device)
+    backend.read(keys, config.missing, out)
     return rows
 
 
-def _per_bag(table: EmbeddingTable, bags: Bags, rows: Array) -> Tensor:
-    tensor = to_tensor(rows.reshape(bags.shape + table.row_shape))
-    return tensor if tensor.is_cpu else tensor.clone()  # as in `lookup`; bags are few
+def lookup_gradient(backend: Backend, keys: Array, grad: Tensor) -> Gradient:
+    """Autograd has checked that `grad` has the result's shape."""
+    device, layout = backend.device, backend.config.layout
+    with active(device):
+        rows = copy_to_array(grad, device).reshape(-1, layout.width)
+        return Gradient(keys.ravel(), rows).without(layout.padding_key)
 
 
 class Lookup(Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Anchor, keys: Array) -> Tensor:
-        keys = keys.copy()  # the caller may refill its buffer
-        ctx.anchor, ctx.to_term = (
-            anchor,
-            partial(_term, keys, anchor.table._backend.config.layout.width),
-        )
-        return lookup(anchor.table, keys)
+    def forward(ctx: Any, anchor: Anchor, backend: Backend, keys: Array) -> Tensor:
+        ctx.anchor, ctx.keys = anchor, keys.copy()  # the caller may refill its buffer
+        return lookup(backend, keys)
 
     @staticmethod
     @uncompiled
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None]:
-        return ctx.anchor.receive(grad, ctx.to_term), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        term = lookup_gradient(ctx.anchor.table._backend, ctx.keys, grad)
+        return ctx.anchor.receive(term), None, None
 
 
-def _term(keys: Array, width: int, grad: Array) -> Gradient:
-    """Autograd has checked that `grad` has the result's shape and dtype."""
-    return Gradient(keys.ravel(), grad.reshape(-1, width))
+def to_bags(
+    backend: Backend, input: Any, offsets: Any, has_last: bool, mode: str, weights: Any
+) -> Bags:
+    """Check torch's arguments. A table's offsets always have the last."""
+    keys = to_keys(input, backend.device)
+    if offsets is not None:
+        offsets = starts = to_keys(offsets, CPU, "offsets")
+        if starts.ndim != 1:
+            raise ValueError(f"offsets must be flat, got shape {starts.shape}")
+        if not has_last:
+            offsets = np.empty_like(starts, shape=len(starts) + 1)
+            offsets[:-1], offsets[-1] = starts, keys.size
+    elif keys.ndim == 1:
+        raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
+    return as_bags(backend, keys, offsets, mode, weights)
 
 
-def pool(table: EmbeddingTable, bags: Bags) -> Tensor:
-    rows = table._backend.pool(bags.keys, bags.offsets, bags.mode, bags.weights, table.missing)
-    return _per_bag(table, bags, rows)
+def pool(backend: Backend, bags: Bags, with_winners: bool = False) -> tuple[Tensor, Array | None]:
+    """Each bag's row; and for the gradient of "max", the position that each element is from."""
+    config, winners = backend.config, None
+    if with_winners and bags.mode == "max":
+        rows, winners = pool_with_winners(backend, bags, config.missing)
+    else:
+        rows = backend.pool(bags.keys, bags.offsets, bags.mode, bags.weights, config.missing)
+    tensor = to_tensor(rows.reshape(bags.shape + config.layout.shape))
+    return tensor if tensor.is_cpu else tensor.clone(), winners  # as in `lookup`; bags are few
+
+
+def pool_gradient(backend: Backend, bags: Bags, winners: Array | None, grad: Tensor) -> Gradient:
+    device, layout = backend.device, backend.config.layout
+    with active(device):
+        rows = copy_to_array(grad, device).reshape(-1, layout.width)
+        return bag_gradient(backend, bags, rows, winners).without(layout.padding_key)
+
+
+def weight_slopes(backend: Backend, bags: Bags, pooled: Tensor) -> tuple[Tensor, Tensor]:
+    """For each key: how its bag's result changes with its weight, and which bag that is."""
+    device, layout = backend.device, backend.config.layout
+    slopes = lookup(backend, bags.keys).reshape(len(bags.keys), layout.width)
+    numbers = device.bag_numbers(bags.offsets, len(bags.keys))
+    if bags.mode == "mean":
+        totals = bag_totals(backend, bags, numbers)[numbers]
+        idle = totals == 0
+        if layout.padding_key is not None:
+            idle |= bags.keys == layout.padding_key
+        slopes -= pooled.reshape(-1, layout.width)[to_tensor(numbers)]
+        slopes /= to_tensor(device.xp.where(idle, float("inf"), totals))[:, None]
+    return slopes, to_tensor(numbers)
+
+
+def weight_gradient(grad: Tensor, slopes: Tensor, numbers: Tensor) -> Tensor:
+    return grad.reshape(-1, slopes.shape[1])[numbers].mul_(slopes).sum(1)
 
 
 class Pool(Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Anchor, weights: Tensor | None, bags: Bags) -> Tensor:
-        table = anchor.table
-        ctx.anchor, ctx.bags, ctx.winners = anchor, bags._replace(keys=bags.keys.copy()), None
-        if bags.mode == "max":
-            rows, ctx.winners = pool_with_winners(table._backend, bags, table.missing)
-            return _per_bag(table, bags, rows)
-        pooled = pool(table, bags)
-        if weights is not None and weights.requires_grad:
+    def forward(
+        ctx: Any, anchor: Anchor, weights: Tensor | None, backend: Backend, bags: Bags
+    ) -> Tensor:
+        """`weights` are given only if they learn."""
+        ctx.anchor, ctx.bags = anchor, bags._replace(keys=bags.keys.copy())
+        pooled, ctx.winners = pool(backend, bags, with_winners=True)
+        if weights is not None:
             ctx.weights_shape, ctx.weights_device = weights.shape, weights.device
-            ctx.save_for_backward(*_slopes(table, bags, pooled))
+            ctx.save_for_backward(*weight_slopes(backend, bags, pooled))
         return pooled
 
     @staticmethod
     @uncompiled
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
         anchor_grad = weights_grad = None
         if ctx.needs_input_grad[0]:
-            to_term = partial(_pooled_term, ctx.anchor.table, ctx.bags, ctx.winners)
-            anchor_grad = ctx.anchor.receive(grad, to_term)
+            term = pool_gradient(ctx.anchor.table._backend, ctx.bags, ctx.winners, grad)
+            anchor_grad = ctx.anchor.receive(term)
         if ctx.needs_input_grad[1]:
-            slopes, numbers = ctx.saved_tensors
-            spread = grad.reshape(len(ctx.bags.offsets) - 1, slopes.shape[1])[numbers]
-            weights_grad = spread.mul_(slopes).sum(1).view(ctx.weights_shape).to(ctx.weights_device)
-        return anchor_grad, weights_grad, None
+            weights_grad = _weights_backward(ctx, grad)
+        return anchor_grad, weights_grad, None, None
 
 
-def _pooled_term(table: EmbeddingTable, bags: Bags, winners: Array, grad: Array) -> Gradient:
-    backend = table._backend
-    return bag_gradient(backend, bags, grad.reshape(-1, backend.config.layout.width), winners)
-
-
-def _slopes(table: EmbeddingTable, bags: Bags, pooled: Tensor) -> tuple[Tensor, Tensor]:
-    """For each key: how its bag's result changes with its weight, and which bag that is."""
-    store, width = table._backend, table._backend.config.layout.width
-    slopes = to_tensor(table.lookup(bags.keys).reshape(len(bags.keys), width))
-    numbers = store.device.bag_numbers(bags.offsets, len(bags.keys))
-    if bags.mode == "mean":
-        totals = bag_totals(store, bags, numbers)[numbers]
-        idle = totals == 0
-        if table.padding_key is not None:
-            idle |= bags.keys == table.padding_key
-        slopes -= pooled.reshape(len(bags.offsets) - 1, width)[to_tensor(numbers)]
-        slopes /= to_tensor(store.device.xp.where(idle, float("inf"), totals))[:, None]
-    return slopes, to_tensor(numbers)
+@once_differentiable
+def _weights_backward(ctx: Any, grad: Tensor) -> Tensor:
+    flat = weight_gradient(grad, *ctx.saved_tensors)
+    return flat.view(ctx.weights_shape).to(ctx.weights_device)
 
 
 # Function.apply, without its Python wrapper, which is for torch.func and slows a small batch.

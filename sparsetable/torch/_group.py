@@ -1,130 +1,98 @@
-"""One table's entry in an optimizer's param_groups."""
+"""One table's entry in a SparseOptimizer's param_groups."""
 
-import warnings
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from sparsetable._backend.interface import Outcome
-from sparsetable._store.base import Gradient
-from sparsetable.optim import SGD
-from sparsetable.torch._bridge import active
-from sparsetable.torch._pending import Pending
+from sparsetable.optim import SGD, Optimizer
 from sparsetable.torch.modules import TableModule
-
-_PATIENCE = 128  # a table that has a SparseOptimizer may be meant to step less often than the rest
 
 
 class TableGroup:
-    """`settings` is the dict that schedulers edit. It and `table.optimizer` follow each other."""
+    """`settings` is the dict that schedulers edit, and that each step takes its rates from.
+
+    What is assigned to `table.optimizer` comes here. Nothing goes the other way, but for a momentum
+    that the rows must keep state for.
+    """
 
     def __init__(self, name: str, modules: list[TableModule]) -> None:
-        self.name, self._modules, self.anchor = name, modules, modules[0].anchor
-        self.table = self.anchor.table
+        self.name, self._modules = name, [(module, module.anchor) for module in modules]
+        self.anchors = list(dict.fromkeys(module.anchor for module in modules))
+        self.table = self.anchors[0].table
+        self.settings: dict[str, Any] = {"params": list(self.anchors), "kind": None}
+        self.settings["lr"] = self.settings["table_lr"] = 0.0
         self._began_without_rate = self.table.optimizer is None
-        self.is_local = not self.table._backend.is_shared
-        self._agreed = self._fields()
-        self._seen = dict(self._attributes())
-        self.settings: dict[str, Any] = {"params": [self.anchor], "lr": 0.0, **self._agreed}
-        self.anchor.lineage = None
-        self.claim()
+        self._own: Optimizer | None = None  # the table's optimizer, as last seen
+        self._assignments: Mapping[str, object] = {}  # and those to it
+        self._rule: Optimizer | None = None
+        self._rates: dict[str, Any] = {}  # those of `_rule`
+        self.agree()
 
-    def claim(self) -> None:
-        anchor = self.anchor
-        anchor.is_unstepped, anchor.patience = False, _PATIENCE
-        if anchor.is_lent and not anchor.requires_grad:
-            anchor.is_lent = False
-            warnings.warn(
-                f"{self.name} is frozen, and shares its table with a copy: freezing either freezes "
-                "both. If its rows should train, freeze the copy before it gets the table.",
-                stacklevel=2,
-            )
+    def __getstate__(self) -> dict[str, Any]:
+        self.agree()
+        modules = [module for module, _ in self._modules]
+        return {"name": self.name, "_modules": modules, "settings": self.settings}
 
-    @property
-    def is_awaited(self) -> bool:
-        """Whether other trainers' steps wait for this one's, even if it has no gradient."""
-        has_trainers = getattr(self.table, "trainers", None) is not None
-        return has_trainers and self.anchor.requires_grad
-
-    def _fields(self) -> dict[str, Any]:
-        optimizer = self.table.optimizer
-        return {} if optimizer is None else optimizer.__getstate__()
-
-    def _attributes(self) -> dict[str, Any]:
-        """The fields and a little more, but quicker to get."""
-        return getattr(self.table._backend.config.optimizer, "__dict__", {})
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        TableGroup.__init__(self, state["name"], state["_modules"])
+        self.settings |= state["settings"]
 
     def agree(self) -> None:
-        """Give each side what the other has changed. Where both have, `settings` wins."""
-        if self._attributes() == self._seen and self._agreed.items() <= self.settings.items():
+        """Take over what was assigned to the table's optimizer."""
+        own, settings = self.table._backend.config.optimizer, self.settings
+        if own is not self._own or (own is not None and own.assignments is not self._assignments):
+            self._take_over(own)
+        if own is None:
             return
-        fields = self._fields()
-        edits = {
-            name: self.settings[name]
-            for name, agreed in self._agreed.items()
-            if name in fields and self.settings[name] != agreed
-        }
-        if self._began_without_rate and edits.get("lr") == self.settings.get("initial_lr") == 0:
+        if self._began_without_rate and settings["lr"] == settings.get("initial_lr") == 0:
             raise RuntimeError(
                 f"{self.name} had no optimizer when the scheduler was made, which took its rate "
                 "for 0; give it the optimizer first, even while it is frozen, or make a new "
                 "SparseOptimizer and scheduler"
             )
-        if "momentum" in edits and not (edits["momentum"] and fields["momentum"]):
-            self.table.optimizer = SGD(**fields | edits)  # its rows gain or lose their state
-        else:
-            for name, value in edits.items():
-                setattr(self.table.optimizer, name, value)
-        self._agreed, self._seen = self._fields(), dict(self._attributes())
-        self.settings |= self._agreed
+        if type(own) is SGD and bool(settings["momentum"]) != bool(own.momentum):
+            momentum = {name: settings[name] for name in ("momentum", "nesterov")}
+            self.table.optimizer = replace(own, **momentum)  # its rows gain or lose their state
+            self._see(self.table._backend.config.optimizer)
 
-    def state_dict(self) -> dict[str, Any]:
+    def _take_over(self, own: Optimizer | None) -> None:
+        fields = {} if own is None else own.__getstate__()
+        if own is not None and own is self._own:
+            changes = own.assignments.items() - self._assignments.items()
+            fields = {name: fields[name] for name, _ in changes}
+        elif own == self._own and self.table._backend.is_shared:  # news from the shards
+            fields = {}
+        kind, rate = (None, 0.0) if own is None else (type(own).__name__, own.lr)
+        self.settings |= fields | {"kind": kind, "table_lr": rate}
+        self._see(own)
+
+    def _see(self, own: Optimizer | None) -> None:
+        self._own, self._assignments, self._rates = own, own.assignments if own else {}, {}
+
+    def rule(self) -> Optimizer | None:
+        """The table's optimizer at the group's rates; None if those are its own."""
+        for module, anchor in self._modules:
+            if module.anchor is not anchor:
+                raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
         self.agree()
-        settings = {name: value for name, value in self.settings.items() if name != "params"}
-        return {"kind": self._kind(), **settings}
+        if not (self._rates and self._rates.items() <= self.settings.items()):
+            own = self._own
+            rates = {name: self.settings[name] for name in (own.__getstate__() if own else ())}
+            rule = own and replace(own, **rates)
+            self._rule, self._rates = None if rule == own else rule, rates
+        return self._rule
 
-    def _kind(self) -> str | None:
-        return None if self.table.optimizer is None else type(self.table.optimizer).__name__
-
-    def check_state_dict(self, state: dict[str, Any]) -> None:
-        if state["kind"] != self._kind():
+    def check_state(self, state: dict[str, Any]) -> None:
+        if state["kind"] != self.settings["kind"]:
             raise ValueError(
-                f"the optimizer of {self.name} is {self._kind()}, but the state is for "
+                f"the optimizer of {self.name} is {self.settings['kind']}, but the state is for "
                 f"{state['kind']}; give the module that kind, or load only the model's state"
             )
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.agree()  # or an earlier change to the table's optimizer would outlive the load
-        self.settings |= {name: value for name, value in state.items() if name != "kind"}
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.agree()  # or an earlier assignment to the table's optimizer would outlive the load
+        self.settings |= {name: value for name, value in state.items() if name != "params"}
+        if self._own is not None:
+            self._own.lr = self.settings["table_lr"]
+            self._see(self._own)
         self.agree()
-
-    def pending(self) -> Pending | None:
-        for module in self._modules:
-            if module._parameters["anchor"] is not self.anchor:
-                raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
-        return self.anchor.pending
-
-    def prepare(self, gradient: Gradient) -> Any:
-        """Raise if the table would refuse `gradient`."""
-        try:
-            with active(self.table._backend.device):
-                return self.table._backend.prepare(gradient)
-        except FloatingPointError as error:
-            error.add_note(f"The table is that of {self.name}.")
-            raise
-
-    def apply(self, gradient: Gradient, prepared: Any) -> Outcome:
-        """Step the table. Unless it refuses the gradient, that is used up, whatever else fails."""
-        anchor, backend = self.anchor, self.table._backend
-        pending, anchor.pending = anchor.pending, None
-        try:
-            with active(backend.device):
-                outcome = backend.update(gradient) if prepared is None else backend.commit(prepared)
-        except FloatingPointError:
-            anchor.pending = pending
-            raise
-        anchor.progress.steps += 1
-        return outcome
-
-    def no_gradient(self) -> Gradient:
-        xp, layout = self.table._backend.device.xp, self.table._backend.config.layout
-        keys = xp.empty(0, "int64")
-        return Gradient(keys, xp.empty((0, layout.width), layout.read_dtype), counts=keys)

@@ -1,20 +1,26 @@
 """Keeping the tables of a DistributedDataParallel model equal on every rank."""
 
-import weakref
+from __future__ import annotations
+
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
-from torch.nn.parallel.distributed import DistributedDataParallel, _find_tensors
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from sparsetable._backend.interface import Backend
 from sparsetable._store.base import Array, Gradient
-from sparsetable.torch import _state
-from sparsetable.torch._bridge import active, after_backward, to_tensor, uncompiled
-from sparsetable.torch._group import TableGroup
+from sparsetable.embedding import EmbeddingTable
+from sparsetable.torch import _private, _state
+from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._bridge import active, to_tensor, uncompiled
 from sparsetable.torch._pending import Pending
 
 _BROADCAST_ELEMENTS = 1 << 24  # at a time, since torch keeps the GPU memory that they pass through
+# Kept apart from the models, so that they still pickle.
+_REPLICAS: WeakKeyDictionary[DistributedDataParallel, Replicas] = WeakKeyDictionary()
 
 
 class Replicas:
@@ -23,108 +29,119 @@ class Replicas:
     So clipping and GradScaler see the same gradient on every rank, and decide alike.
     """
 
-    def __init__(self, models: list[DistributedDataParallel], groups: list[TableGroup]) -> None:
-        self.groups, self.ranks = groups, models[0].process_group
-        self.rank, self.size = dist.get_rank(self.ranks), dist.get_world_size(self.ranks)
-        self._is_queued = False
-        # Torch's collectives want the device that the process group is for.
-        self._device = models[0].device
-        for model in models:
-            if model not in _WATCHERS:
-                model.register_forward_hook(_after_forward)
-            _WATCHERS[model] = weakref.ref(self)
-        for group in groups:
-            if group.is_local:
-                self._broadcast(group)
-            else:
-                self._check_common(group)
+    is_training = False  # the wrapper has run since the last step; if not, each rank is on its own
+    _is_armed = False  # the next backward pass ends by averaging
 
-    def _check_common(self, group: TableGroup) -> None:
+    def __init__(self, model: DistributedDataParallel, inner: nn.Module) -> None:
+        named = inner.named_parameters()
+        kept = [p for name, p in named if name not in model.parameters_to_ignore]
+        self.anchors = [parameter for parameter in kept if isinstance(parameter, Anchor)]
+        self.rank, self.size = model.process_group.rank(), model.process_group.size()
+        # The anchors outlive the wrapper, and must not keep its process group alive.
+        self._model = ref(model)
+        self._versions: list[object] = []
+        for anchor in self.anchors:
+            anchor.replicas, anchor.lineage = self, None
+        _REPLICAS[model] = self
+
+    @property
+    def group(self) -> Any:
+        """The process group, or None once the wrapper is gone."""
+        return None if (model := self._model()) is None else model.process_group
+
+    @property
+    def _device(self) -> torch.device:
+        """The one that the process group is for, as collectives want."""
+        return self.anchors[0].device
+
+    def _tables(self) -> list[EmbeddingTable]:
+        return list({id(anchor.table): anchor.table for anchor in self.anchors}.values())
+
+    def _any_rank(self, is_so: bool) -> bool:
+        ranks = torch.tensor([int(is_so)], device=self._device)
+        dist.all_reduce(ranks, group=self.group)
+        return bool(ranks)
+
+    def broadcast(self) -> None:
+        """Give every rank the tables of rank 0, unless none has changed since the last time."""
+        tables = self._tables()
+        if tables and self._any_rank([t._backend.version for t in tables] != self._versions):
+            for table in tables:
+                (self._check_common if table._backend.is_shared else self._send)(table)
+            self._versions = [table._backend.version for table in tables]
+
+    def _check_common(self, table: Any) -> None:
         names = [None] * self.size
-        dist.all_gather_object(names, group.table.name, self.ranks)  # type: ignore[attr-defined]
+        dist.all_gather_object(names, table.name, self.group)
         if len(set(names)) > 1:
             raise ValueError(
-                f"in {group.name} the ranks have different ShardedTables, {names}; make it on one "
+                f"the ranks have different ShardedTables in one layer, {names}; make it on one "
                 "rank, and connect to it on the others"
             )
 
-    def _broadcast(self, group: TableGroup) -> None:
-        entries = _state.to_entries(group.table) if self.rank == 0 else {}
+    def _send(self, table: EmbeddingTable) -> None:
+        entries = _state.to_entries(table, by_key=False) if self.rank == 0 else {}
         outline = [{name: (tensor.shape, tensor.dtype) for name, tensor in entries.items()}]
-        dist.broadcast_object_list(outline, group=self.ranks, device=self._device, group_src=0)
+        dist.broadcast_object_list(outline, group=self.group, device=self._device, group_src=0)
         for name, (shape, dtype) in outline[0].items():
             if self.rank:
                 entries[name] = torch.empty(shape, dtype=dtype, device="cpu")
             for piece in torch.split(entries[name].view(-1), _BROADCAST_ELEMENTS):
-                dist.broadcast(sent := piece.to(self._device), group=self.ranks, group_src=0)
+                dist.broadcast(sent := piece.to(self._device), group=self.group, group_src=0)
                 piece.copy_(sent)
         if self.rank:
-            _state.load_entries(group.table, entries)
+            _state.load_entries(table, entries)
 
-    def watch(self, model: DistributedDataParallel, output: Any) -> None:
-        """Have a backward pass through `output` end by averaging."""
-        if model._join_config.enable:
+    def note_forward(self, model: DistributedDataParallel) -> None:
+        if _private.is_joining(model) and any(anchor.requires_grad for anchor in self.anchors):
             raise RuntimeError(
                 "Join is not supported with sparsetable modules; give every rank the same number "
                 "of batches, as DistributedSampler does"
             )
-        self._is_queued = False
-        self._watch_anchors(model.require_backward_grad_sync)
-        if model.require_backward_grad_sync:  # not under no_sync
-            for tensor in _find_tensors(output):  # type: ignore[no-untyped-call]
-                if tensor.grad_fn is not None:
-                    tensor.register_hook(self._on_backward)
-
-    def _watch_anchors(self, is_on: bool) -> None:
-        """For an output in which torch finds no tensors. DDP then needs every anchor reached."""
-        for group in self.groups:
-            anchor = group.anchor
-            anchor.on_backward = self._on_backward if is_on and anchor.is_replicated else None
+        self.is_training = any(anchor.requires_grad for anchor in self.anchors)
+        self._is_armed = self.is_training and model.require_backward_grad_sync  # not under no_sync
+        for anchor in self.anchors:
+            anchor.replicas = self
 
     @uncompiled
-    def _on_backward(self, _: Tensor | None = None) -> None:
-        if not self._is_queued:
-            self._is_queued = True
+    def on_backward(self, _: Tensor | None = None) -> None:
+        if self._is_armed:
+            self._is_armed = False
             # Queued from the queue, it comes after the anchors have their terms and DDP is done.
-            after_backward(lambda: after_backward(self.average))
+            _private.after_backward(lambda: _private.after_backward(self._average))
 
     @uncompiled
-    def average(self) -> None:
-        self._is_queued = False
-        self._watch_anchors(False)
-        for group in self.groups:
-            group.anchor.run_hooks()
-        pendings = [group.pending() for group in self.groups]
-        sizes = [-1 if pending is None else len(pending.merged().keys) for pending in pendings]
-        all_sizes = torch.stack(self._gather(torch.tensor(sizes), [len(sizes)] * self.size))
-        for group, pending, each in zip(self.groups, pendings, all_sizes.T.tolist(), strict=True):
+    def _average(self) -> None:
+        for anchor in self.anchors:
+            anchor.run_hooks()
+        sizes = [-1 if a.pending is None else len(a.pending.summed().keys) for a in self.anchors]
+        own = torch.tensor(sizes, device="cpu")
+        all_sizes = torch.stack(self._gather(own, [len(sizes)] * self.size)).T.tolist()
+        for anchor, each in zip(self.anchors, all_sizes, strict=True):
             if max(each) >= 0:
-                with active(group.table._backend.device):
-                    group.anchor.pending = self._averaged(group, pending, [max(n, 0) for n in each])
+                with active(anchor.table._backend.device):
+                    anchor.pending = self._averaged(anchor, [max(size, 0) for size in each])
 
     def catch_up(self) -> None:
         """Average what came under no_sync, or by a way round the wrapper, on any rank."""
-        pendings = [group.pending() for group in self.groups]
-        is_behind = any(pending is not None and not pending.is_averaged for pending in pendings)
-        ranks_behind = torch.tensor([int(is_behind)], device=self._device)
-        dist.all_reduce(ranks_behind, group=self.ranks)
-        if ranks_behind:
-            self.average()
+        pendings = [anchor.pending for anchor in self.anchors]
+        is_behind = any(each is not None and not each.is_averaged for each in pendings)
+        if self.is_training and self._any_rank(is_behind):
+            self._average()
 
-    def _averaged(self, group: TableGroup, pending: Pending | None, sizes: list[int]) -> Pending:
-        device = group.table._backend.device
-        own = group.no_gradient() if pending is None else pending.merged()
+    def _averaged(self, anchor: Anchor, sizes: list[int]) -> Pending:
+        backend, pending = anchor.table._backend, anchor.pending
+        own = no_gradient(backend) if pending is None else pending.summed()
         counts: Array = own.counts
         if self.rank and pending is not None and pending.averaged_counts is not None:
             counts = counts.copy()  # every rank has those, and rank 0 alone sends them again
             counts[: len(pending.averaged_counts)] -= pending.averaged_counts
         keys, rows, counts = (
-            device.asarray(torch.cat(self._gather(to_tensor(column), sizes)))
+            backend.device.asarray(torch.cat(self._gather(to_tensor(column), sizes)))
             for column in (own.keys, own.rows / self.size, counts)
         )
-        averaged = Pending(device)
-        averaged.add(Gradient(keys, rows, counts=counts))
-        averaged.averaged_counts, averaged.is_averaged = averaged.merged().counts, True
+        averaged = Pending(backend.device, Gradient(keys, rows, counts=counts))
+        averaged.averaged_counts, averaged.is_averaged = averaged.summed().counts, True
         return averaged
 
     def _gather(self, own: Tensor, sizes: list[int]) -> list[Tensor]:
@@ -132,28 +149,62 @@ class Replicas:
         padded = own.new_zeros((max(*sizes, 1), *own.shape[1:]), device=self._device)
         padded[: len(own)] = own
         parts = [torch.empty_like(padded) for _ in sizes]
-        dist.all_gather(parts, padded, group=self.ranks)
+        dist.all_gather(parts, padded, group=self.group)
         return [part[:size] for part, size in zip(parts, sizes, strict=True)]
 
-    def share(self, group: TableGroup, gradient: Gradient) -> Gradient:
-        """What this rank applies: all to its replica, or its part to a table that all use."""
-        if group.is_local:
-            return gradient
-        xp = group.table._backend.device.xp
-        return gradient.take(xp.arange(self.rank, len(gradient.keys), self.size))
+    def share(self, backend: Backend, gradient: Gradient) -> Gradient:
+        """This rank's part of the gradient of a table that all ranks use."""
+        return gradient.take(backend.device.xp.arange(self.rank, len(gradient.keys), self.size))
 
     def wait(self) -> None:
         """No rank may read a common table before all have checked, or all have applied, theirs."""
-        if not all(group.is_local for group in self.groups):
-            dist.barrier(self.ranks)
+        if any(anchor.table._backend.is_shared for anchor in self.anchors):
+            dist.barrier(self.group)
 
 
-# Kept apart from the models, so that they still pickle. A model's newest optimizer watches it.
-_WATCHERS = weakref.WeakKeyDictionary[DistributedDataParallel, weakref.ref[Replicas]]()
+def no_gradient(backend: Backend) -> Gradient:
+    xp, layout = backend.device.xp, backend.config.layout
+    keys = xp.empty(0, "int64")
+    return Gradient(keys, xp.empty((0, layout.width), layout.read_dtype), counts=keys)
+
+
+def replicas_of(model: DistributedDataParallel) -> Replicas:
+    """A wrapper that was copied or unpickled gets them only now."""
+    return _REPLICAS.get(model) or Replicas(model, model.module)
+
+
+def on_wrap(model: DistributedDataParallel, inner: nn.Module) -> None:
+    """Called as `model` is made, on every rank."""
+    if isinstance(inner, nn.ParameterList):
+        raise RuntimeError("replicate() cannot average a table's rows; use DistributedDataParallel")
+    model.register_forward_hook(_after_forward)
+    Replicas(model, inner).broadcast()
+
+
+def note_forward() -> None:
+    """Called by a layer that is about to learn."""
+    if (model := _private.running_ddp()) is not None:
+        replicas_of(model).note_forward(model)
 
 
 @uncompiled
 def _after_forward(model: DistributedDataParallel, _: Any, output: Any) -> None:
-    replicas = _WATCHERS[model]() if model in _WATCHERS else None
-    if replicas is not None and torch.is_grad_enabled():
-        replicas.watch(model, output)
+    """A rank whose batch reached no table must take part in the averaging too."""
+    if torch.is_grad_enabled():
+        (replicas := replicas_of(model)).note_forward(model)
+        for tensor in _private.tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(replicas.on_backward)  # type: ignore[no-untyped-call]
+
+
+def catch_up(anchors: list[Anchor]) -> list[Replicas]:
+    """Make these gradients equal on all ranks. Returns the replicas that step together."""
+    found = []
+    for anchor in anchors:
+        replicas, pending = anchor.replicas, anchor.pending
+        if replicas is None or replicas in found or replicas.group is None:
+            continue
+        if replicas.is_training or (pending is not None and pending.is_averaged):
+            replicas.catch_up()
+            found.append(replicas)
+    return found

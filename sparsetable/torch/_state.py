@@ -1,29 +1,36 @@
-"""A table in a state_dict. This layout is a stored format; every entry is a tensor.
+"""A table as a state_dict's entries. This layout is a stored format; every entry is a tensor.
 
-settings                      UTF-8 JSON as uint8: the snapshot's version, metadata and settings
+settings                      UTF-8 JSON as uint8: the snapshot's version, metadata and settings,
+                              and "sizes", the rows in each part; padded with spaces
 rows.keys, rows.values        and "rows.<name>" for each column of optimizer state
 rows.usage                    uint64 as the int64 of the same bits
 waiting.keys, waiting.usage   the keys that wait for admission
+
+Rows are in order of key, so that equal keys line up between two models' entries.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetable._backend.config import Counters, TableConfig, from_settings
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.manifest import as_metadata
-from sparsetable._store.cpu.device import CPU
+from sparsetable._store import CPU
+from sparsetable._store.base import Array, Column
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.optim import SGD
-from sparsetable.torch._bridge import to_tensor
+from sparsetable.torch._bridge import to_tensor, torch_dtype
 
 SETTINGS = "settings"
-_ABOUT = ("version", "metadata")
 _PARTS = ("rows", "waiting")
+# Code that keeps the entries whose shapes match then keeps the settings, whose sizes expose it.
+_SETTINGS_BYTES = 4096
 # How a table is used, rather than what it holds. As with any layer, the constructor decides.
 _POLICIES = ("missing", "admit_after", "max_rows", "evict")
 
@@ -32,55 +39,106 @@ def is_entry(name: str) -> bool:
     return name == SETTINGS or name.partition(".")[0] in _PARTS
 
 
-def to_entries(table: EmbeddingTable) -> dict[str, Tensor]:
-    snapshot = table.__getstate__()
-    text = json.dumps({name: as_metadata(snapshot[name]) for name in _ABOUT} | snapshot["settings"])
-    entries = {SETTINGS: torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8).clone()}
-    for part, columns in snapshot["stores"].items():
-        for name, column in columns.items():
-            if (part, name) != ("waiting", "values"):  # which have no width
-                column = column.view(np.int64) if name == "usage" else column
-                entries[f"{part}.{name}"] = to_tensor(column)
+def to_entries(table: EmbeddingTable, by_key: bool = True, **more: Any) -> dict[str, Tensor]:
+    """`more` goes into the settings."""
+    state = table.__getstate__()
+    about = {name: as_metadata(state[name]) for name in ("version", "metadata")}
+    sizes = {part: len(columns["keys"]) for part, columns in state["stores"].items()}
+    text = json.dumps(about | state["settings"] | {"sizes": sizes} | more).encode()
+    padded = bytearray(text + b" " * (-len(text) % _SETTINGS_BYTES))
+    entries = {SETTINGS: torch.frombuffer(padded, dtype=torch.uint8).clone()}
+    del state["stores"]["waiting"]["values"]  # which have no width
+    for part, columns in state["stores"].items():
+        order = np.argsort(columns["keys"]) if by_key else slice(None)
+        for name in list(columns):
+            column = columns.pop(name)[order]  # so that only one column is held twice
+            entries[f"{part}.{name}"] = to_tensor(column.view("i8") if name == "usage" else column)
     return entries
 
 
-def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
-    """Fill `table` in place, whole or not at all."""
-    settings = json.loads(CPU.asarray(entries[SETTINGS]).tobytes())
-    stores: dict[str, dict[str, np.ndarray]] = {part: {} for part in _PARTS}
-    for entry in entries.keys() - {SETTINGS}:
-        part, _, name = entry.partition(".")
-        column = CPU.asarray(entries[entry])
-        is_usage = name == "usage" and column.dtype == np.int64
-        stores[part][name] = column.view(np.uint64) if is_usage else column
-    stores["waiting"]["values"] = np.empty((len(stores["waiting"].get("keys", ())), 0), np.uint8)
+def settings_of(entries: Mapping[str, Tensor]) -> dict[str, Any]:
+    return dict(json.loads(CPU.asarray(entries[SETTINGS]).tobytes()))
 
-    snapshot = Snapshot.from_state({**settings, "settings": settings, "stores": stores})
-    backend, stored = table._backend, snapshot.config
+
+def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
+    """Fill `table` in place, whole or not at all. KeyError names an entry that is missing."""
+    settings = settings_of(entries)
+    settings["dtype"] = table.dtype.name
+    config = from_settings(settings)[0]
+    require_fit(table, config)
+    stores: dict[str, dict[str, Array]] = {}
+    for part, columns in config.stores.items():
+        size, stores[part] = settings.get("sizes", {}).get(part), {}
+        for name, column in columns.items():
+            entry = f"{part}.{name}"
+            if entry == "waiting.values" or (size == 0 and entry not in entries):
+                rows = len(stores[part].get("keys", ()))  # Accelerate drops empty tensors
+                stores[part][name] = np.empty((rows, *column.shape), column.dtype)
+            elif size is not None and entries[entry].shape[:1] != (size,):
+                raise ValueError(
+                    f"{entry} does not have the {size:,} rows that its settings name, so they are "
+                    "damaged or from different state_dicts. A table's shapes change as it grows: "
+                    "load all of its entries or none, whatever shapes the model has now."
+                )
+            else:
+                stores[part][name] = _as_column(entries[entry], column)
+    state = {"version": settings["version"], "settings": settings, "stores": stores}
+    restore(table, [Snapshot.from_state(state)], settings["metadata"])
+
+
+def _as_column(tensor: Tensor, column: Column) -> Array:
+    if tensor.is_floating_point() and column.dtype.kind not in "iu":
+        stored, tensor = tensor, tensor.to(torch_dtype(column.dtype))
+        if tensor is not stored and tensor.isinf().any():
+            raise ValueError(f"it has values that {column.dtype}, or {stored.dtype}, cannot hold")
+    array = CPU.asarray(tensor)
+    return array.view(np.uint64) if array.dtype == np.int64 and column.dtype == "u8" else array
+
+
+def require_fit(table: EmbeddingTable, stored: TableConfig) -> None:
     if (stored.shape, stored.dtype) != (table.row_shape, table.dtype):
         raise ValueError(
-            f"its rows are {stored.dim} of {stored.dtype}, and the module's are {table.dim} of "
-            f"{table.dtype}; give the module the same dim and dtype"
+            f"its rows are {stored.shape} of {stored.dtype}, and the module's are "
+            f"{table.row_shape} of {table.dtype}; give the module the same dim and dtype"
         )
+
+
+def restore(table: EmbeddingTable, snapshots: Sequence[Snapshot], metadata: Any) -> bool:
+    """Take on the rows and their state. False if the table's own settings then changed them."""
+    backend, stored = table._backend, snapshots[-1].config
     if backend.is_mapped:
-        return _require_same_rows(table, snapshot)
-    own = {name: getattr(table, name) for name in _POLICIES}
-    rule = table.optimizer
+        _require_same_rows(table, snapshots)
+        return False
+    config = backend.latest_config()
+    own = {n: getattr(config, n) for n in _POLICIES if getattr(config, n) != getattr(stored, n)}
+    rule = config.optimizer
     momentum = getattr(stored.optimizer, "momentum", 0)  # which a scheduler may have given it
     if isinstance(rule, SGD) and momentum and not rule.momentum:
         rule = replace(rule, momentum=momentum).for_table()
+    is_alike = rule is None or rule.keeps_state_of(stored.optimizer)
+    outcome = backend.restore(*snapshots, **own, **({} if is_alike else {"optimizer": rule}))
     if rule is not None:
-        own["optimizer"] = rule  # keeps the state, if it is of the stored kind
-    outcome = backend.restore(snapshot, **own)
-    table.metadata = settings["metadata"]
+        backend.configure(optimizer=rule)  # whoever holds it still controls the table
+    table.metadata = metadata
     table.report(outcome)
+    return is_alike and not own.keys() & {"admit_after", "max_rows"}
 
 
-def _require_same_rows(mapped: EmbeddingTable, snapshot: Snapshot) -> None:
+def reset(table: EmbeddingTable, seed: int) -> None:
+    """Make it as a new table with this seed."""
+    if table._backend.is_mapped:
+        raise ValueError("a table that was loaded with mmap=True is read-only, and cannot be reset")
+    config = replace(table._backend.latest_config(), seed=seed)
+    restore(table, [Snapshot(config, Counters(), {})], table.metadata)
+
+
+def _require_same_rows(mapped: EmbeddingTable, snapshots: Sequence[Snapshot]) -> None:
     """A read-only table takes its own state, so that the model around it can be loaded."""
+    snapshot, *deltas = snapshots
     rows = snapshot.sections["rows"]
     if not (
         (mapped._backend.config.layout, len(mapped)) == (snapshot.config.layout, rows.rows)
+        and not any(d.sections["rows"].rows or len(d.sections["rows"].erased()) for d in deltas)
         and all(
             mapped.has_key(chunk["keys"]).all()
             and np.array_equal(mapped[chunk["keys"]], chunk["values"], equal_nan=True)

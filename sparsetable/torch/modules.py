@@ -5,41 +5,63 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.overrides import has_torch_function_unary
 
 from sparsetable._arrays import as_tensor
-from sparsetable._bags import as_bags
 from sparsetable._checks import instance_of, one_of
-from sparsetable._store import CPU
-from sparsetable._store.base import Array, Device
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
-from sparsetable.torch import _state
-from sparsetable.torch._anchor import Anchor
-from sparsetable.torch._bridge import active, uncompiled
-from sparsetable.torch._functions import learning_lookup, learning_pool, lookup, pool
+from sparsetable.torch import _functions, _operators, _state, _state_dicts
+from sparsetable.torch._anchor import Anchor, all_of, first_value
+from sparsetable.torch._bridge import active, to_keys, uncompiled
+from sparsetable.torch._private import is_jit_tracing
+from sparsetable.torch._replicas import note_forward
+from sparsetable.torch._training import RuleSource
 
 # What nn.Embedding takes and a table has no use for; and what it takes and a table cannot do.
 _IGNORED = ("sparse", "norm_type")
 _UNSUPPORTED = ("max_norm", "scale_grad_by_freq")
-_INDEX_DTYPES = (torch.int64, torch.int32)
+_NO_WEIGHT = (
+    "a sparsetable layer has no weight. Read and write rows with layer.table[keys], choose first "
+    "values with init=, and tie layers with Embedding(table=other.table)."
+)
 
 
 class TableModule(nn.Module):
     """What Embedding and EmbeddingBag share: a table, as a part of a model."""
 
-    anchor: Anchor
-    _parameters: dict[str, Any]  # forward finds the anchor here, quicker than by its attribute
+    _parameters: dict[str, Any]
 
-    def __init__(self, *dim: Any, table: EmbeddingTable | None = None, **settings: Any) -> None:
+    def __init__(
+        self,
+        *dim: Any,
+        table: EmbeddingTable | None = None,
+        device: Any = None,
+        rows_device: Any = None,
+        **settings: Any,
+    ) -> None:
         super().__init__()
-        if table is None:
-            table = _new_table(dim, settings)
-        elif dim or settings:
+        if table is not None and (dim or settings or (device is not None and rows_device is None)):
             raise TypeError("give table= or the arguments for a new table, not both")
-        self.anchor = Anchor.of(instance_of("table", table, EmbeddingTable))
+        device = torch.get_default_device() if device is None else torch.device(device)
+        if table is None:
+            place = (
+                ("cpu" if device.type == "meta" else device) if rows_device is None else rows_device
+            )
+            table, source = _new_table(dim, settings | {"device": place}), RuleSource.LAYER
+        else:
+            table, source = instance_of("table", table, EmbeddingTable), RuleSource.TABLE
+            if rows_device is not None:
+                _move_rows(table, rows_device)
+        source = RuleSource.NONE if table.optimizer is None else source
+        rows_stay = rows_device is not None or table._backend.is_shared
+        data = first_value(table).to(device if rows_stay or device.type == "meta" else None)
+        # Not by register_parameter, which Accelerate patches to make a copy.
+        self._parameters["anchor"] = Anchor.of(table, data, True, source.value, rows_stay)
 
     @classmethod
     def from_pretrained(cls, keys: Any, rows: Any, *, freeze: bool = True, **settings: Any) -> Self:
@@ -55,15 +77,29 @@ class TableModule(nn.Module):
         return module.requires_grad_(not freeze)
 
     @property
+    def anchor(self) -> Anchor:
+        """The parameter that stands for the rows. Its `grad` is theirs."""
+        return self._parameters["anchor"]  # type: ignore[no-any-return]
+
+    @property
     def table(self) -> EmbeddingTable:
-        """The table that holds the rows. After assigning another, make a new SparseOptimizer."""
+        """The table that holds the rows. After assigning another, make a new optimizer."""
         return self.anchor.table
 
     @table.setter
     def table(self, table: EmbeddingTable) -> None:
-        data = self.anchor.data.to(instance_of("table", table, EmbeddingTable).device, copy=True)
-        old, self.anchor = self.anchor, Anchor.of(table, data, self.anchor.requires_grad)
-        self.anchor.is_lent |= old.lineage is not None and self.anchor.requires_grad
+        old = self.anchor
+        if instance_of("table", table, EmbeddingTable) is old.table:
+            return
+        source = RuleSource.NONE if table.optimizer is None else RuleSource.TABLE
+        rows_stay = old.rows_stay or table._backend.is_shared
+        data = first_value(table).to(old.device if rows_stay else None, old.dtype)
+        if old.lineage is None:
+            anchor = Anchor.of(table, data, old.requires_grad, source.value, rows_stay)
+        else:  # an average that shares its source's rows may be frozen without them
+            anchor, old.lineage = Anchor.create(table, data, old.requires_grad, source), None
+            anchor.rows_stay = rows_stay
+        self._parameters["anchor"] = anchor
 
     @property
     def embedding_dim(self) -> int | tuple[int, ...]:
@@ -75,18 +111,34 @@ class TableModule(nn.Module):
         """The key that reads as zeros and never trains, if there is one."""
         return self.table.padding_key
 
+    def reset_parameters(self) -> None:
+        """Empty the table, and draw a new seed for its first values."""
+        _state.reset(self.table, _new_seed())
+        for anchor in all_of(self.table):
+            anchor.note_load()
+
     def extra_repr(self) -> str:
         """The table, for printing a model."""
         return repr(self.table)
 
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(_NO_WEIGHT)
+        if _state.is_entry(name) and name not in dir(self):
+            return _state_dicts.Entry()
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight" or (name == "anchor" and not isinstance(value, Anchor)):
+            raise AttributeError(_NO_WEIGHT)
+        super().__setattr__(name, value)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """What `to`, `half` and the like call. Rows keep their dtype; results take the new one."""
         anchor = self.anchor
-        data = fn(anchor.data.clone())
-        if data.device != anchor.device:
-            if anchor.pending is not None:
-                raise RuntimeError("step or zero_grad before moving a table to another device")
-            self.table.move(data.device)
+        data = fn(torch.zeros_like(anchor)).zero_()
+        if data.device != anchor.device and not anchor.rows_stay:
+            _move_rows(self.table, data.device)
         elif data.is_cpu and data.is_shared() and self._trains_here():  # type: ignore[no-untyped-call]
             raise RuntimeError(
                 "share_memory() cannot share a table's rows: each process would train its own "
@@ -94,7 +146,7 @@ class TableModule(nn.Module):
                 "freeze the module first with requires_grad_(False)."
             )
         if (data.device, data.dtype) != (anchor.device, anchor.dtype):
-            anchor.convert(data)
+            anchor = anchor.converted(data)
         self._parameters["anchor"] = None  # while torch converts what a subclass added
         try:
             return super()._apply(fn, recurse)  # type: ignore[no-untyped-call, no-any-return]
@@ -108,10 +160,9 @@ class TableModule(nn.Module):
         raise RuntimeError("nn.DataParallel cannot copy a table; use DistributedDataParallel")
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self.anchor.check_lineage()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         del destination[prefix + "anchor"]
-        destination.update({prefix + name: v for name, v in _state.to_entries(self.table).items()})
+        _state_dicts.add_table(self.anchor, destination, prefix)
 
     def _load_from_state_dict(
         self,
@@ -126,6 +177,7 @@ class TableModule(nn.Module):
         # Torch runs the hooks, loads what a subclass added, and reports the rest, which is ours.
         missing: list[str] = []
         unexpected: list[str] = []
+        state_dict.pop(prefix + "anchor", None)
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, True, missing, unexpected, error_msgs
         )
@@ -133,38 +185,39 @@ class TableModule(nn.Module):
         entries = {name: state_dict[prefix + name] for name in names if _state.is_entry(name)}
         missing_keys += [key for key in missing if key != prefix + "anchor"]
         unexpected_keys += [prefix + name for name in names if name not in entries]
-        if not entries:
-            missing_keys.append(prefix + _state.SETTINGS)
-            return
-        try:
-            _state.load_entries(self.table, entries)
-            if self.anchor.lineage is not None:
-                self.anchor.lineage.restart(self.anchor._version)
-        except KeyError as error:
-            error_msgs.append(f'the table at "{prefix}" cannot be loaded: it lacks {error}')
-        except (TypeError, ValueError) as error:
-            error_msgs.append(f'the table at "{prefix}" cannot be loaded: {error}')
+        _state_dicts.load_table(self.anchor, entries, prefix, missing_keys, error_msgs)
+        if self.anchor.is_meta and entries and local_metadata.get("assign_to_params_buffers"):
+            device = next(iter(entries.values())).device
+            self._apply(lambda t: torch.empty_like(t, device=device) if t.is_meta else t, False)
 
 
 class Embedding(TableModule):
-    """nn.Embedding for any 64-bit keys, with no vocabulary. Train it with SparseOptimizer.
+    """nn.Embedding for any 64-bit keys, with no vocabulary.
 
-    Takes EmbeddingTable's arguments, as in `Embedding(64, optimizer=...)`, or an existing `table=`.
+    Takes EmbeddingTable's arguments, as in `Embedding(64)`, or an existing `table=`. The torch
+    optimizer that holds its parameter trains it; with `optimizer=`, a SparseOptimizer does.
     `padding_idx` is another name for `padding_key`, and `seed=None` draws from torch's generator.
+    `rows_device="cpu"` keeps the rows there when the model moves.
     """
 
-    @uncompiled
     def forward(self, input: Any) -> Tensor:
         """The rows of the keys in `input`, which may have any shape."""
-        if _is_jagged(input):
-            rows = Embedding.forward(self, input.values())
-            return torch.nested.nested_tensor_from_jagged(rows, input.offsets(), input.lengths())
+        if type(input) is not Tensor and _is_jagged(input):
+            return self._jagged(input)
         anchor = self._parameters["anchor"]
-        with active(device := anchor.table._backend.device):
-            keys = _keys_of(input, device)
-            if anchor.is_learning():
-                return _as_dtype_of(anchor, learning_lookup(anchor, keys))
-            return _as_dtype_of(anchor, lookup(anchor.table, keys))
+        if is_dynamo_compiling() and isinstance(input, Tensor):
+            return _operators.lookup(*_operands(anchor), input)  # type: ignore[no-any-return]
+        return _lookup(anchor, input)
+
+    def _jagged(self, input: Any) -> Tensor:
+        keys, offsets, lengths = input.values(), input.offsets(), input.lengths()
+        if lengths is None:
+            rows = Embedding.forward(self, keys)
+        else:  # the values between the sequences are no keys
+            used = _used_positions(offsets[:-1], lengths)
+            some = Embedding.forward(self, keys[used])
+            rows = some.new_zeros((len(keys), *some.shape[1:])).index_copy(0, used, some)
+        return torch.nested.nested_tensor_from_jagged(rows, offsets, lengths)
 
 
 class EmbeddingBag(TableModule):
@@ -186,43 +239,81 @@ class EmbeddingBag(TableModule):
         """The table and the mode, for printing a model."""
         return f"{super().extra_repr()}, mode={self.mode!r}"
 
-    @uncompiled
     def forward(self, input: Any, offsets: Any = None, per_sample_weights: Any = None) -> Tensor:
         """A row for each bag: each row of a 2-D `input`, or the flat keys from each offset on."""
-        anchor = self._parameters["anchor"]
-        with active(anchor.table._backend.device):
-            return self._pooled(anchor, input, offsets, per_sample_weights)
-
-    def _pooled(self, anchor: Anchor, input: Any, offsets: Any, weights: Any) -> Tensor:
-        device = anchor.table._backend.device
-        if _is_jagged(input):
+        has_last, weights = self.include_last_offset, per_sample_weights
+        if type(input) is not Tensor and _is_jagged(input):
             if offsets is not None or input.lengths() is not None:
                 raise ValueError("a nested input must be contiguous, and takes no offsets")
-            keys, offsets = as_keys(input.values(), device), input.offsets()
+            input, offsets, has_last = input.values(), input.offsets(), True
             weights = weights.values() if _is_jagged(weights) else weights
-        else:
-            keys = _keys_of(input, device)
-            offsets = self._closed(offsets, keys)
-        bags = as_bags(anchor.table._backend, keys, offsets, self.mode, weights)
-        learned = weights if isinstance(weights, Tensor) and weights.requires_grad else None
-        if anchor.is_learning() or (learned is not None and torch.is_grad_enabled()):
-            return _as_dtype_of(anchor, learning_pool(anchor, learned, bags))
-        return _as_dtype_of(anchor, pool(anchor.table, bags))
+        anchor, bags = self._parameters["anchor"], (input, offsets, has_last, self.mode, weights)
+        learns = isinstance(weights, Tensor) and weights.requires_grad and torch.is_grad_enabled()
+        if is_dynamo_compiling() and all(
+            each is None or isinstance(each, Tensor) for each in (input, offsets, weights)
+        ):
+            return _operators.pool(*_operands(anchor), *bags, learns)[0]  # type: ignore[no-any-return]
+        return _pool(anchor, bags, weights if learns else None)
 
-    def _closed(self, offsets: Any, keys: Array) -> Array | None:
-        """Torch's offsets as a table's, which always have the last."""
-        if offsets is None and keys.ndim == 1:
-            raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
-        if offsets is None:
-            return None
-        offsets = _keys_of(offsets, CPU, "offsets")
-        if self.include_last_offset:
-            return offsets
-        if offsets.ndim != 1:
-            raise ValueError(f"offsets must be flat, got shape {offsets.shape}")
-        closed = np.empty_like(offsets, shape=len(offsets) + 1)
-        closed[:-1], closed[-1] = offsets, keys.size
-        return closed
+
+def _operands(anchor: Anchor) -> tuple[Any, ...]:
+    is_learning = torch.is_grad_enabled() and anchor.requires_grad
+    return anchor, anchor.handle, anchor.row_shape, is_learning
+
+
+def _is_learning(anchor: Anchor, input: Any) -> bool:
+    """Check an eager call, and tell whether it must prepare for a backward pass."""
+    if is_jit_tracing() or (has_torch_function_unary(input) and _is_traced(input)):
+        _operators.refuse_export()
+    if type(anchor) is not Anchor:
+        raise TypeError("a table's parameter cannot be replaced, as by torch.func or FSDP")
+    if anchor.lineage is not None or anchor.exported is not None:
+        anchor.check()
+    if is_learning := torch.is_grad_enabled() and anchor.requires_grad:
+        note_forward()
+    return is_learning
+
+
+def _is_traced(input: Any) -> bool:
+    return isinstance(input, torch.fx.Proxy) or get_proxy_mode() is not None
+
+
+@uncompiled
+def _lookup(anchor: Anchor, input: Any) -> Tensor:
+    is_learning, backend = _is_learning(anchor, input), anchor.table._backend
+    with active(device := backend.device):
+        keys = to_keys(input, device)
+        if is_learning:
+            return _as_result(anchor, _functions.learning_lookup(anchor, backend, keys))
+        return _as_result(anchor, _functions.lookup(backend, keys))
+
+
+@uncompiled
+def _pool(anchor: Anchor, arguments: tuple[Any, ...], learned: Tensor | None) -> Tensor:
+    is_learning, backend = _is_learning(anchor, arguments[0]), anchor.table._backend
+    with active(backend.device):
+        bags = _functions.to_bags(backend, *arguments)
+        if is_learning or learned is not None:
+            return _as_result(anchor, _functions.learning_pool(anchor, learned, backend, bags))
+        return _as_result(anchor, _functions.pool(backend, bags)[0])
+
+
+def _as_result(anchor: Anchor, rows: Tensor) -> Tensor:
+    is_alike = rows.dtype is anchor.dtype and not anchor.rows_stay
+    return rows if is_alike else rows.to(anchor.device, anchor.dtype)
+
+
+def _is_jagged(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout is torch.jagged
+
+
+def _used_positions(starts: Tensor, lengths: Tensor) -> Tensor:
+    shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
+    return (shifts + torch.arange(len(shifts), device=shifts.device)).unique()  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _new_seed() -> int:
+    return int(torch.randint(2**63 - 1, (), device="cpu"))
 
 
 def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable:
@@ -238,22 +329,14 @@ def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable
     if "padding_idx" in settings and "padding_key" not in settings:
         settings["padding_key"] = settings.pop("padding_idx")
     if settings.get("seed") is None:
-        settings["seed"] = int(torch.randint(2**63 - 1, (), device="cpu"))
-    defaults = {"dtype": torch.get_default_dtype(), "device": torch.get_default_device()}
-    settings |= {name: value for name, value in defaults.items() if settings.get(name) is None}
+        settings["seed"] = _new_seed()
+    if settings.get("dtype") is None:
+        settings["dtype"] = torch.get_default_dtype()
     return EmbeddingTable(*dim, **{name: v for name, v in settings.items() if name not in _IGNORED})
 
 
-def _keys_of(input: Any, device: Device, name: str = "keys") -> Array:
-    if torch._C._get_tracing_state():
-        raise RuntimeError("a trace would take these rows for constants; trace the later layers")
-    is_plain = type(input) is Tensor and input.dtype in _INDEX_DTYPES and input.is_cpu
-    return as_keys(input.numpy() if is_plain else input, device, name)
-
-
-def _is_jagged(value: Any) -> bool:
-    return type(value) is not Tensor and getattr(value, "layout", None) is torch.jagged
-
-
-def _as_dtype_of(anchor: Anchor, rows: Tensor) -> Tensor:
-    return rows if rows.dtype is anchor.dtype else rows.to(anchor.dtype)
+def _move_rows(table: EmbeddingTable, device: Any) -> None:
+    if str(device) != table.device:
+        if any(anchor.pending is not None for anchor in all_of(table)):
+            raise RuntimeError("step or zero_grad before moving a table to another device")
+        table.move(device)

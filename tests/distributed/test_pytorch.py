@@ -6,7 +6,7 @@ import torch
 
 import sparsetable as st
 from sparsetable.distributed import ShardedTable
-from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer, load, save
 from tests.distributed.common import ADAM, COUNTING, KEYS, record_calls, together
 from tests.helpers import contents, run_python
 
@@ -57,6 +57,36 @@ def test_a_state_dict_goes_between_local_and_sharded_models(new_sharded):
     assert contents(new_sharded.connect(table.name)) == contents(back[0].table) == expected
 
 
+@pytest.mark.parametrize("rule", [None, st.optim.AdamW()])
+def test_shards_follow_a_torch_optimizer_and_resume_from_one_checkpoint(
+    new_sharded, tmp_path, rule
+):
+    def new_run(new_table):
+        model = new_model(Embedding, new_table(4, optimizer=rule, seed=1))
+        return model, torch.optim.AdamW(model.parameters(), 0.1)
+
+    def train(model, optimizer):
+        for step in range(3):
+            optimizer.zero_grad()
+            model(torch.tensor(KEYS[step:])).square().mean().backward()
+            optimizer.step()
+        return contents(model[0].table)
+
+    local, sharded, resumed = map(new_run, [st.EmbeddingTable, new_sharded, new_sharded])
+    assert train(*sharded) == train(*local)
+    save(tmp_path, *sharded)
+    load(tmp_path, *resumed)
+    assert train(*resumed) == train(*local)
+
+
+def test_a_sharded_table_stays_when_its_model_moves_and_can_be_reset(new_sharded):
+    table = new_sharded(4, **ADAM)
+    model, seed = fit(new_model(Embedding, table), range(1)).to("meta"), table.seed
+    assert model(torch.tensor(KEYS)).is_meta
+    model[0].reset_parameters()
+    assert (len(table), table.step, table.seed == seed) == (0, 0, False)
+
+
 def test_an_overflow_in_one_table_moves_no_other(new_sharded):
     model = torch.nn.ModuleList(Embedding(table=new_sharded(1, **COUNTING)) for _ in range(2))
     model[1].table[7] = 3e38
@@ -105,13 +135,14 @@ def test_data_parallel_ranks_take_one_step_on_their_mean_gradient(cluster, tmp_p
         torch.distributed.init_process_group("gloo", os.environ["STORE"], rank=rank, world_size=2)
         table = ShardedTable.connect("common", trainer_id=rank)
         model = torch.nn.parallel.DistributedDataParallel(Embedding(table=table))
-        optimizer = SparseOptimizer(model)
-        (-model(torch.tensor([rank, 5])).sum()).backward()
-        optimizer.step()
+        for new in SparseOptimizer, lambda model: torch.optim.SGD(model.parameters(), 3):
+            optimizer = new(model)
+            (-model(torch.tensor([rank, 5])).sum()).backward()
+            optimizer.step()
         torch.distributed.destroy_process_group()
     """
     variables = {"RAY_ADDRESS": cluster, "STORE": (tmp_path / "store").as_uri()}
     with ShardedTable(1, name="common", trainers=2, **COUNTING) as table:
         jobs = [partial(run_python, code, RANK=str(rank), **variables) for rank in range(2)]
         assert together(*jobs) == ["", ""]
-        assert (table[[0, 1, 5]].ravel().tolist(), table.step) == ([0.5, 0.5, 1], 1)
+        assert (table[[0, 1, 5]].ravel().tolist(), table.step) == ([2, 2, 4], 2)

@@ -10,7 +10,15 @@ from torch.testing import assert_close
 
 import sparsetable as st
 from sparsetable._store.base import Gradient
-from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer, _bridge, _functions
+from sparsetable.torch import (
+    Embedding,
+    EmbeddingBag,
+    SparseOptimizer,
+    _bridge,
+    _functions,
+    load,
+    save,
+)
 from tests.gpu.devices import has_gpu
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch with a GPU")
@@ -32,9 +40,9 @@ def tensors_on(gpu, monkeypatch):
 
 
 class Model(nn.Module):
-    def __init__(self, device, mode):
+    def __init__(self, device, mode, **more):
         super().__init__()
-        settings = {"optimizer": st.optim.Adagrad(0.1), "seed": 1, "padding_key": 3}
+        settings = {"optimizer": st.optim.Adagrad(0.1), "seed": 1, "padding_key": 3, **more}
         self.items = Embedding(8, device=device, **settings)
         self.bags = EmbeddingBag(8, device=device, mode=mode, **settings)
         self.weights = nn.Parameter(torch.linspace(1, 2, 3000, device=self.items.anchor.device))
@@ -72,6 +80,26 @@ def test_a_model_trains_as_on_the_cpu(gpu, tensors_on, mode):
     assert_alike(trained(fresh), trained(here))
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rows_on_a_gpu_follow_a_torch_optimizer_and_are_saved(gpu, tensors_on, tmp_path, compiled):
+    def new(rows_device):
+        torch.manual_seed(0)
+        layers = [EmbeddingBag(8, mode="max", rows_device=rows_device), nn.Linear(8, 1)]
+        return (model := nn.Sequential(*layers)), torch.optim.AdamW(model.parameters(), 0.1)
+
+    runs = new("cpu"), new(gpu.name)
+    for model, optimizer in runs:
+        run = torch.compile(model, fullgraph=True, backend="aot_eager") if compiled else model
+        for step in range(3):
+            optimizer.zero_grad()
+            run(torch.arange(12).view(4, 3) * step).square().sum().backward()
+            optimizer.step()
+    assert runs[1][0][0].table.device == gpu.name
+    save(tmp_path, *runs[1])
+    load(tmp_path, *(fresh := new(gpu.name)))
+    assert_alike(fresh[0], runs[0][0])
+
+
 def test_a_checked_gradient_is_not_grouped_again(emulated):
     table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), device=emulated.name, capacity=9)
     table[[1, 2]] = 0
@@ -106,6 +134,13 @@ def test_a_model_moves_and_trains_on_a_side_stream():
         trained(there)
     torch.cuda.synchronize()
     assert_alike(there.cpu(), trained(here))
+
+
+@needs_cuda
+def test_rows_device_keeps_the_rows_on_the_host_under_a_model_on_a_gpu():
+    here, there = Model("cpu", "sum"), Model("cpu", "sum", rows_device="cpu").cuda()
+    assert_alike(trained(there), trained(here))
+    assert (there.items.table.device, there.items([1]).device) == ("cpu", there.weights.device)
 
 
 @needs_cuda

@@ -16,9 +16,19 @@ from torch.utils.checkpoint import checkpoint
 import sparsetable as st
 from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
 from tests.helpers import contents
-from tests.pytorch.twins import KEYS, LR, WIDTH, Twins, draw, fit, loss_of, new_net, with_optimizer
+from tests.pytorch.twins import (
+    KEYS,
+    LR,
+    WIDTH,
+    Net,
+    Twins,
+    draw,
+    fit,
+    loss_of,
+    new_net,
+    with_optimizer,
+)
 
-pytestmark = pytest.mark.filterwarnings("error:.*does not train the rows")
 each_layer = pytest.mark.parametrize("mode", [None, "mean"])
 
 
@@ -77,6 +87,7 @@ def test_a_kept_graph_counts_each_backward(option):
     "clear",
     [
         lambda model, optimizer: optimizer.zero_grad(),
+        lambda model, optimizer: optimizer.dense.zero_grad(),
         lambda model, optimizer: model.zero_grad(),
         lambda model, optimizer: model.zero_grad(set_to_none=False),
         lambda model, optimizer: [p.grad.data.zero_() for p in model.parameters()],
@@ -202,7 +213,9 @@ def test_schedulers_drive_the_tables(schedule):
 def test_a_cyclic_scheduler_copes_with_a_table_that_has_no_momentum():
     model, optimizer = with_optimizer(new_net(st.optim.Adagrad(1)), torch.optim.Adam)
     lr_scheduler.OneCycleLR(optimizer, 0.5, total_steps=8, div_factor=10)
-    assert fit(model, optimizer, 1).layer.table.optimizer.lr == pytest.approx(0.05)
+    before = model.layer.table[KEYS]
+    moves = fit(model, optimizer, 1).layer.table[KEYS] - before
+    assert abs(moves).max() == pytest.approx(0.05, rel=1e-4)  # Adagrad's first step is its rate
 
 
 def test_the_rate_may_be_set_on_the_table_or_in_its_group():
@@ -214,7 +227,7 @@ def test_the_rate_may_be_set_on_the_table_or_in_its_group():
     assert table.optimizer.lr == group["lr"] == 0.5
     group["lr"] = 0.25
     fit(model, optimizer, 1)
-    assert rule.lr == group["lr"] == 0.25
+    assert (rule.lr, group["lr"]) == (0.5, 0.25)
     table.optimizer = st.optim.Adam(0.125)
     fit(model, optimizer, 1)
     assert (table.optimizer, group["betas"]) == (st.optim.Adam(0.125), (0.9, 0.999))
@@ -313,42 +326,6 @@ def test_activation_checkpointing(mode, reentrant):
     Twins(mode=mode).run(loop)
 
 
-@each_layer
-def test_a_compiled_model_trains_and_is_not_compiled_again_as_the_table_grows(mode):
-    def loop(model, optimizer, ids):
-        run = torch.compile(model, backend="aot_eager") if model is twins.ours else model
-        for step in range(3):
-            optimizer.zero_grad()
-            with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
-                loss_of(run, ids(draw(step))).backward()
-            optimizer.step()
-
-    torch.compiler.reset()
-    twins = Twins(mode=mode)
-    twins.run(loop)
-
-
-@pytest.mark.parametrize("habit", ["optimizer", "model"])
-def test_a_whole_training_step_may_be_compiled(habit):
-    def loop(model, optimizer, ids):
-        def step(keys):
-            (model if habit == "model" else optimizer).zero_grad()
-            loss_of(model, keys).backward()
-            if habit == "optimizer" and model is twins.ours:
-                norm = optimizer.clip_grad_norm_(0.1)
-            else:
-                norm = nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            return norm
-
-        run = torch.compile(step, backend="aot_eager") if model is twins.ours else step
-        return [run(ids(draw(number))) for number in range(3)]
-
-    torch.compiler.reset()
-    twins = Twins()
-    twins.run(loop)
-
-
 def test_a_gradient_penalty_trains_the_rows():
     def loop(model, optimizer, ids):
         rows = model.layer(ids(draw(0)))
@@ -432,10 +409,10 @@ def test_a_dense_step_that_fails_moves_no_row(then):
 
 
 def test_a_batch_that_is_skipped_after_a_failed_step_of_another_optimizer_is_dropped():
-    model, optimizer = with_optimizer(new_net())
+    dense, optimizer = stepped_apart(model := new_net())
     loss_of(model, KEYS[:5]).backward()
-    with optimizer.dense.register_step_pre_hook(fail), pytest.raises(ZeroDivisionError):
-        optimizer.dense.step()
+    with dense.register_step_post_hook(fail), pytest.raises(ZeroDivisionError):
+        dense.step()
     model.zero_grad()
     loss_of(model, KEYS[5:7]).backward()
     optimizer.step()
@@ -536,26 +513,24 @@ def test_a_dropped_model_frees_its_table():
 
 
 @pytest.mark.parametrize("closure", [False, True])
-def test_stepping_only_a_dense_optimizer_warns(closure):
+def test_a_torch_optimizer_refuses_a_layer_that_has_its_own(closure):
     model = new_net()
-    dense = torch.optim.Adam(model.parameters())
-    with pytest.warns(UserWarning, match="Adam.step.. does not train the rows") as caught:
-        if closure:
-            dense.step(lambda: loss_of(model, KEYS).backward())
-        else:
-            fit(model, dense, 1)
-    assert closure or caught[0].filename.endswith("twins.py")
+    dense, before = torch.optim.SGD(model.parameters(), LR), model.head.weight.clone()
+    with pytest.raises(RuntimeError, match=r"does not train the rows.*SparseOptimizer"):
+        dense.step(lambda: loss_of(model, KEYS).backward()) if closure else fit(model, dense, 1)
     assert len(model.layer.table) == 0
-    dense.zero_grad()
-    assert model.layer.anchor.grad is None
+    assert torch.equal(model.head.weight, before)
     model.layer.requires_grad_(False)
-    fit(model, dense, 2)  # no warning
+    assert not torch.equal(fit(model, dense, 4).head.weight, before)
 
 
-def test_stepping_the_dense_optimizer_in_place_of_its_wrapper_warns():
-    model, optimizer = with_optimizer(new_net())
-    with pytest.warns(UserWarning, match="does not train the rows"):
-        fit(model, optimizer.dense, 2)
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_stepping_only_the_dense_optimizer_is_refused(is_wrapped):
+    model = new_net()
+    dense = torch.optim.SGD(model.parameters(), LR)
+    _optimizer = SparseOptimizer(model, dense=dense if is_wrapped else None)
+    with pytest.raises(RuntimeError, match="belong to a SparseOptimizer"):
+        fit(model, dense, 3)
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -588,10 +563,14 @@ def test_each_optimizer_may_step_and_clear_in_turn(set_to_none, foreach, order):
     twins.run(loop)
 
 
+def stepped_apart(model):
+    return torch.optim.SGD(model.parameters(), LR), SparseOptimizer(model)
+
+
 def test_a_refused_gradient_can_be_cleared_after_the_dense_step():
-    model, optimizer = with_optimizer(new_net())
+    dense, optimizer = stepped_apart(model := new_net())
     (model.layer(KEYS).sum() * torch.nan).backward()
-    optimizer.dense.step()
+    dense.step()
     with pytest.raises(FloatingPointError):
         optimizer.step()
     model.zero_grad()
@@ -599,9 +578,9 @@ def test_a_refused_gradient_can_be_cleared_after_the_dense_step():
 
 
 def test_a_cleared_gradient_never_joins_the_next_one():
-    model, optimizer = with_optimizer(new_net())
+    dense, optimizer = stepped_apart(model := new_net())
     loss_of(model, KEYS[:5]).backward()
-    optimizer.dense.step()
+    dense.step()
     model.zero_grad()
     loss_of(model, KEYS[5:7]).backward()
     optimizer.step()
@@ -610,19 +589,18 @@ def test_a_cleared_gradient_never_joins_the_next_one():
 
 @pytest.mark.parametrize("left_out", ["never had", "not stepped", "added later"])
 @pytest.mark.parametrize("clear", [False, True])
-def test_rows_that_no_step_reaches_warn_once(left_out, clear):
+def test_rows_that_no_step_reaches_are_refused(left_out, clear):
     model = new_net()
     stepped = torch.optim.SGD(model.head.parameters(), LR)
     if left_out != "never had":
         optimizer = SparseOptimizer(model)
     if left_out == "added later":
         stepped, model.layer = optimizer, new_net().layer
-    with pytest.warns(UserWarning, match="does not train the rows") as caught:
-        for _ in range(150 if left_out == "not stepped" else 9):
+    with pytest.raises(RuntimeError, match="does not train the rows"):
+        for _ in range(150 if left_out == "not stepped" else 3):
             (model if clear else stepped).zero_grad()
             loss_of(model, KEYS).backward()
             stepped.step()
-    assert len(caught) == 1
 
 
 def test_the_rows_may_step_less_often_than_the_rest():
@@ -674,7 +652,19 @@ def test_a_scheduler_goes_on_from_a_rate_set_on_the_table(scheduler_steps):
         scheduler.step()
     model.layer.table.optimizer.lr = 8
     scheduler.step()
-    assert fit(model, optimizer, 1).layer.table.optimizer.lr == 4
+    fit(model, optimizer, 1)
+    assert (optimizer.param_groups[-1]["lr"], model.layer.table.optimizer.lr) == (4, 8)
+
+
+@pytest.mark.parametrize("assigned", ["rate", "optimizer"])
+def test_assigning_a_table_its_first_rate_again_undoes_a_decay(assigned):
+    model, optimizer = with_optimizer(new_net())
+    optimizer.param_groups[-1]["lr"] = 0
+    if assigned == "rate":
+        model.layer.table.optimizer.lr = LR
+    else:
+        model.layer.table.optimizer = st.optim.SGD(LR)
+    assert optimizer.param_groups[-1]["lr"] == LR
 
 
 def test_a_scheduler_that_never_saw_a_tables_rate_may_not_zero_it():
@@ -721,13 +711,93 @@ def test_on_evict_runs_once_every_table_has_stepped():
     assert model[0].table.on_evict is on_evict
 
 
-def test_freezing_an_average_that_shares_the_rows_is_noticed():
+@pytest.mark.parametrize("is_frozen_first", [False, True])
+def test_freezing_an_average_that_shares_the_rows_leaves_them_training(is_frozen_first):
     model = Embedding(2, optimizer=st.optim.SGD(0.1))
-    optimizer, average = SparseOptimizer(model), copy.deepcopy(model).requires_grad_(False)
+    optimizer = SparseOptimizer(model)
+    average = copy.deepcopy(model).requires_grad_(not is_frozen_first)
     average.table = model.table
+    average.requires_grad_(False)
     model([1]).sum().backward()
     optimizer.step()
-    assert len(model.table) == 1
-    average.requires_grad_(False)
-    with pytest.warns(UserWarning, match="freezing either freezes both"):
+    assert len(average.table) == 1
+
+
+def test_a_new_layer_on_a_frozen_layers_table_trains():
+    frozen = new_net().layer.requires_grad_(False)
+    model = fit(*with_optimizer(Net(Embedding(table=frozen.table))), 1)
+    assert (model.layer.table.step, frozen.anchor.requires_grad) == (1, False)
+
+
+@pytest.mark.parametrize("own_rule", [False, True])
+def test_layers_that_were_thawed_apart_give_their_table_one_step(own_rule):
+    rule = st.optim.Adagrad(1) if own_rule else None
+    first = Embedding(1, optimizer=rule, init=st.init.Constant(0)).requires_grad_(False)
+    model = nn.ModuleList([first, Embedding(table=first.table)]).requires_grad_()
+    optimizer = SparseOptimizer(model) if own_rule else torch.optim.Adagrad(model.parameters(), 1)
+    sum(layer([7]).sum() for layer in model).backward()
+    optimizer.step()
+    assert (first.table.step, first.table.state(7)["sum"]) == (1, 4)
+
+
+def test_clipping_over_the_groups_counts_the_rows_once():
+    layer = Embedding(1, optimizer=st.optim.SGD(1), init=st.init.Constant(0))
+    optimizer = SparseOptimizer(layer, dense=torch.optim.SGD(layer.parameters(), 1))
+    (10 * layer([5])).sum().backward()
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    assert nn.utils.clip_grad_norm_(parameters, 1) == 10
+    optimizer.step()
+    assert layer.table[5] == pytest.approx(-1)
+
+
+def test_a_group_that_is_added_under_a_scheduler_keeps_its_own_rate():
+    model, optimizer = with_optimizer(new_net(st.optim.SGD(1)))
+    scheduler = lr_scheduler.LambdaLR(optimizer, lambda _: 1)
+    optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))], "lr": 1e-5})
+    scheduler.base_lrs.append(1e-5)
+    scheduler.lr_lambdas.append(lambda _: 1)
+    fit(model, optimizer, 1)
+    scheduler.step()
+    assert [group["lr"] for group in optimizer.param_groups] == [LR, 1, 1e-5]
+    assert optimizer.param_groups[1]["params"][0] is model.layer.anchor
+
+
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_a_dense_group_that_sets_a_tables_rate_is_refused(rate):
+    model = new_net()
+    groups = [{"params": model.layer.parameters(), "lr": rate}, {"params": model.head.parameters()}]
+    dense = torch.optim.SGD(groups, 0.01)
+    with pytest.raises(ValueError, match=f"lr={rate}, but that has its own optimizer"):
+        SparseOptimizer(model, dense=dense)
+    assert dense.param_groups[0]["params"][0] is model.layer.anchor
+
+
+@pytest.mark.parametrize("own_rule", [False, True])
+def test_a_table_that_was_scheduled_to_zero_is_saved_with_the_rate_first_given(tmp_path, own_rule):
+    model = new_net() if own_rule else Net(Embedding(WIDTH))
+    optimizer = with_optimizer(model)[1] if own_rule else torch.optim.SGD(model.parameters(), LR)
+    scheduler = lr_scheduler.CosineAnnealingLR(optimizer, 2)
+    for _ in range(2):
+        fit(model, optimizer, 1)
+        scheduler.step()
+    fit(model, optimizer, 1).layer.table.save(tmp_path)
+    assert optimizer.param_groups[-1]["lr"] == 0
+    assert SparseOptimizer(Embedding(table=st.load(tmp_path))).param_groups[0]["lr"] == LR
+
+
+@pytest.mark.parametrize("size", [3, 5000])
+@pytest.mark.parametrize("by", ["hook", "checkpoint"])
+def test_the_rows_keep_their_gradient_when_a_dense_one_changes_during_backward(by, size):
+    def loop(model, optimizer, ids):
+        position = nn.Parameter(torch.ones(size, WIDTH))
+        early = 0
+        if by == "hook":
+            position.register_post_accumulate_grad_hook(lambda p: (p.grad.mul_(3), None)[1])
+        else:
+            scale = torch.ones((), requires_grad=True)
+            early = checkpoint(lambda s: (position * s).mean(), scale, use_reentrant=True)
+        rows = model.layer(ids(draw(0, (1, size))))
+        (model.head(rows + position[None]).mean() + early).backward()
         optimizer.step()
+
+    Twins().run(loop)

@@ -1,9 +1,12 @@
 """The layers give what torch's give, forward and backward."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 
 import sparsetable as st
 from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
@@ -262,6 +265,7 @@ def test_dataloader_workers_can_read_a_table_that_the_parent_trains():
         (lambda: Embedding(table=st.SparseTable(4)), TypeError, "EmbeddingTable"),
         (lambda: Embedding(4)(torch.ones(3)), TypeError, "must be integers"),
         (lambda: torch.jit.trace(Embedding(4), KEYS), RuntimeError, "for constants"),
+        (lambda: functional_call(Embedding(4), {"anchor": torch.ones(1)}, KEYS), TypeError, "func"),
         (lambda: Embedding(4).to("meta"), ValueError, "device"),
         (lambda: Embedding.from_pretrained([1, 2], torch.ones(3, 4)), ValueError, "row for each"),
         (lambda: EmbeddingBag(4, mode="min"), ValueError, "mode"),
@@ -278,6 +282,52 @@ def test_dataloader_workers_can_read_a_table_that_the_parent_trains():
 def test_misuse_is_refused_with_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_layer_has_no_weight_to_read_or_assign():
+    layer = Embedding(4)
+    with pytest.raises(AttributeError, match=r"has no weight.*table"):
+        nn.init.normal_(layer.weight)
+    for name in "weight", "anchor":
+        with pytest.raises(AttributeError, match="has no weight"):
+            setattr(layer, name, nn.Parameter(torch.ones(3, 4)))
+
+
+def test_reset_parameters_gives_an_empty_table_with_a_new_seed():
+    def new(seed):
+        torch.manual_seed(seed)
+        return with_optimizer(new_net(st.optim.Adam(LR), padding_key=0, admit_after=2))
+
+    model, optimizer = new(0)
+    table = fit(model, optimizer, 2).layer.table
+    torch.manual_seed(1)
+    for module in model.layer, model.head:
+        module.reset_parameters()
+    fresh = new(1)
+    assert (model.layer.table, len(table), table.seed) == (table, 0, fresh[0].layer.table.seed)
+    assert contents(fit(model, optimizer, 2).layer.table) == contents(fit(*fresh, 2).layer.table)
+
+
+def test_the_holes_in_a_jagged_input_get_no_rows():
+    model, optimizer = with_optimizer(new_net(missing="error"))
+    model.layer.table.insert(KEYS[[0, 1, 5]])
+    starts, lengths = torch.tensor([0, 4, 5, 9]), torch.tensor([2, 0, 1])
+    rows = model.layer(torch.nested.nested_tensor_from_jagged(KEYS[:9], starts, lengths))
+    assert torch.equal(torch.cat(rows.unbind()), model.layer(KEYS[[0, 1, 5]]))
+    rows.values().sum().backward()
+    optimizer.step()
+    assert (len(model.layer.table), model.layer.table.step) == (3, 1)
+
+
+@pytest.mark.parametrize("kind", [Embedding, EmbeddingBag])
+def test_rows_device_keeps_the_rows_behind_when_the_model_moves(kind):
+    model = fit(*with_optimizer(new_net(kind=kind, rows_device="cpu")), 1)
+    before = contents(model.layer.table)
+    moved = copy.deepcopy(model).to("meta")  # the only other device that every machine has
+    assert {parameter.device.type for parameter in moved.parameters()} == {"meta"}
+    assert moved(KEYS[draw(0)]).is_meta
+    assert (moved.layer.table.device, contents(moved.layer.table)) == ("cpu", before)
+    assert kind(4, device="meta", rows_device="cpu").anchor.is_meta
 
 
 def test_sharing_memory_is_refused_unless_the_rows_are_only_read():

@@ -13,7 +13,7 @@ from torch import nn
 import sparsetable as st
 from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
 from tests.helpers import FLOAT_DTYPES, contents, each_optimizer
-from tests.pytorch.twins import KEYS, WIDTH, fit, loss_of, new_net, with_optimizer
+from tests.pytorch.twins import KEYS, LR, WIDTH, fit, loss_of, new_net, with_optimizer
 
 
 def through_a_file(value, weights_only=True):
@@ -231,8 +231,8 @@ def test_the_stored_layout_stays_as_it_is():
     )
     layer(torch.tensor([-5, -5, 9])).sum().backward()
     SparseOptimizer(layer).step()
-    state = layer.state_dict()
-    assert json.loads(bytes(state["settings"].tolist())) == STORED_SETTINGS
+    state, sizes = layer.state_dict(), {"sizes": {"rows": 1, "waiting": 1}}
+    assert json.loads(bytes(state["settings"].tolist())) == STORED_SETTINGS | sizes
     torch.testing.assert_close({**state, "settings": STORED["settings"]}, STORED, rtol=0, atol=0)
 
     fresh = Embedding(2, **settings)
@@ -246,7 +246,7 @@ def test_the_stored_layout_stays_as_it_is():
         ({"settings": None}, "lacks 'settings'"),
         ({"settings": as_bytes({**STORED_SETTINGS, "version": 99})}, "newer sparsetable"),
         ({"settings": STORED["settings"][:-3]}, "cannot be loaded"),
-        ({"rows.sum": None}, "damaged"),
+        ({"rows.sum": None}, "lacks 'rows.sum'"),
         ({"rows.keys": torch.tensor([1, 2])}, "damaged"),
         ({"waiting.usage": torch.tensor([1.0])}, "damaged"),
         (dict.fromkeys(STORED), 'Missing key.*"settings"'),
@@ -304,3 +304,93 @@ def test_a_copy_trains_alike_and_apart(clone):
     assert fit(other, other_optimizer, 2).layer.table.step == 4
     assert model.layer.table.step == 2
     assert_same_bits(fit(model, optimizer, 2), other)
+
+
+def eight_layers(**settings):
+    table = st.EmbeddingTable(WIDTH, **settings)
+    return nn.ModuleList(Embedding(table=table).requires_grad_(at % 2 == 0) for at in range(8))
+
+
+@pytest.mark.parametrize("form", ["as saved", "cloned"])
+def test_a_table_under_eight_layers_is_stored_once_and_loaded_once(form):
+    source, gone = eight_layers(), []
+    source[0].table.insert(KEYS)
+    state = through_a_file(source.state_dict())
+    assert len({state[f"{at}.rows.values"].data_ptr() for at in range(8)}) == 1
+    state = {name: v.clone() if form == "cloned" else v for name, v in state.items()}
+    target = eight_layers(max_rows=20, on_evict=lambda keys, rows: gone.extend(keys))
+    target.load_state_dict(state)
+    assert sorted([*gone, *target[3].table.keys()]) == sorted(KEYS.tolist())
+
+
+def test_keeping_the_entries_whose_shapes_match_is_refused():
+    saved, fresh = fit(*with_optimizer(new_net()), 3).state_dict(), new_net()
+    own = fresh.state_dict()
+    own.update({name: v for name, v in saved.items() if name in own and v.shape == own[name].shape})
+    with pytest.raises(RuntimeError, match="from different state_dicts"):
+        fresh.load_state_dict(own)
+
+
+def test_averaging_two_state_dicts_pairs_equal_keys():
+    rows = torch.tensor([[10.0], [20.0]])
+    one = Embedding.from_pretrained([1, 2], rows).state_dict()
+    layer = Embedding.from_pretrained([2, 1], rows.flip(0))
+    other = layer.state_dict()
+    layer.load_state_dict(
+        {k: (v + other[k]) / 2 if v.is_floating_point() else v for k, v in one.items()}
+    )
+    assert layer.table[[1, 2]].tolist() == [[10], [20]]
+
+
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [(torch.half, torch.float), (torch.float, torch.half)]
+)
+def test_rows_are_cast_to_the_layers_dtype(stored, dtype):
+    source = fit(*with_optimizer(new_net(st.optim.Adagrad(LR))), 2)
+    state = {
+        k: v.to(stored) if v.is_floating_point() else v for k, v in source.state_dict().items()
+    }
+    target = new_net(st.optim.Adagrad(LR), dtype=dtype)
+    target.load_state_dict(state)
+    keys = state["layer.rows.keys"]
+    assert torch.equal(target.layer(keys), source.layer(keys).half().float())
+    assert fit(*with_optimizer(target), 1).layer.table.step == 3
+
+
+def test_rows_that_the_layers_dtype_cannot_hold_are_refused():
+    state = Embedding.from_pretrained([1], torch.tensor([[1e6]])).state_dict()
+    with pytest.raises(RuntimeError, match=r"float16.* cannot hold"):
+        Embedding(1, dtype=torch.half).load_state_dict(state)
+
+
+@pytest.mark.parametrize("way", ["assign", "to_empty"])
+def test_a_model_that_was_built_on_the_meta_device_loads_and_trains(way):
+    source = fit(*with_optimizer(new_net()), 2)
+    with torch.device("meta"):
+        model = new_net()
+        model.tied = EmbeddingBag(table=model.layer.table)
+    source.tied = EmbeddingBag(table=source.layer.table)
+    if way == "to_empty":
+        model.to_empty(device="cpu")
+    model.load_state_dict(through_a_file(source.state_dict()), assign=way == "assign")
+    assert model.tied.anchor is model.layer.anchor
+    assert_same_bits(fit(*with_optimizer(model), 2), fit(*with_optimizer(source), 2))
+
+
+def test_a_table_whose_entries_are_in_several_files_names_the_way():
+    state = fit(*with_optimizer(new_net()), 1).state_dict()
+    for names in ["layer.settings", "layer.rows.keys"], ["layer.rows.values"]:
+        with pytest.raises(RuntimeError, match="join their dicts"):
+            new_net().load_state_dict({name: state[name] for name in names}, strict=False)
+
+
+def test_an_added_group_resumes_in_an_optimizer_that_has_it_from_the_start():
+    model = new_net(st.optim.SGD(1))
+    first = SparseOptimizer(model, dense=torch.optim.Adam([model.head.weight], 2))
+    first.add_param_group({"params": [model.head.bias], "lr": 3})
+    fit(model, first, 1)
+    groups = [{"params": [model.head.weight]}, {"params": [model.head.bias]}]
+    second = SparseOptimizer(model, dense=torch.optim.Adam(groups))
+    second.load_state_dict(through_a_file(first.state_dict()))
+    assert [group["lr"] for group in second.param_groups] == [2, 1, 3]
+    torch.testing.assert_close(second.state[model.head.bias], first.state[model.head.bias])

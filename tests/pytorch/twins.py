@@ -49,21 +49,28 @@ def fit(model, optimizer, steps):
 
 
 class Twins:
-    """Ours trains by `optimizer` and the reference by `rule`; both heads by SGD."""
+    """Our rows train by `optimizer`, and all else by SGD; or all by `follow(parameters)`."""
 
-    def __init__(self, optimizer=None, mode=None, padding=None, **settings):
+    def __init__(self, optimizer=None, mode=None, padding=None, follow=None, **settings):
         torch.manual_seed(0)
         key = None if padding is None else int(KEYS[padding])
         bag = {} if mode is None else {"mode": mode, **settings}
         self.ours = new_net(optimizer, EmbeddingBag if bag else Embedding, padding_idx=key, **bag)
         self.table = self.ours.layer.table
+        if follow is not None:
+            self.table.optimizer = None
+            self.ours.layer = type(self.ours.layer)(table=self.table, **bag)
         layer = (nn.EmbeddingBag if bag else nn.Embedding).from_pretrained(
             torch.from_numpy(self.table[KEYS]), freeze=False, padding_idx=padding, **bag
         )
         self.theirs = Net(layer)
         self.theirs.head = copy.deepcopy(self.ours.head)
-        _, self.our_optimizer = with_optimizer(self.ours)
-        self.their_optimizer = torch.optim.SGD(self.theirs.parameters(), lr=LR)
+        if follow is None:
+            _, self.our_optimizer = with_optimizer(self.ours)
+            self.their_optimizer = torch.optim.SGD(self.theirs.parameters(), lr=LR)
+        else:
+            self.our_optimizer = follow(self.ours.parameters())
+            self.their_optimizer = follow(self.theirs.parameters())
 
     def run(self, loop, **tolerance):
         """Both get `loop(model, optimizer, ids)`, where ids(rows) names rows as that side does."""
@@ -76,3 +83,8 @@ class Twins:
         torch.testing.assert_close(rows, self.theirs.layer.weight.detach(), **tolerance)
         torch.testing.assert_close(self.ours.head.weight, self.theirs.head.weight, **tolerance)
         assert (self.table[KEYS] != first).any()
+
+
+def every_row(step):
+    """Each row once, shuffled: a lazy optimizer then does what a dense one does."""
+    return torch.from_numpy(np.random.default_rng(step).permutation(len(KEYS))).view(-1, 3)

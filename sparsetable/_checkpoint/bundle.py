@@ -1,0 +1,120 @@
+"""A bundle: named tables and other files, which one manifest commits together."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sparsetable._backend.config import Settings, to_settings
+from sparsetable._backend.interface import Backend
+from sparsetable._backend.snapshot import TableChangedError
+from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
+from sparsetable._checkpoint.npy import Reader, Writer
+from sparsetable._checkpoint.reading import Files, check_indexes
+from sparsetable._checkpoint.saving import Lineage, Order, Saving
+from sparsetable._checkpoint.writing import write_part
+from sparsetable._store.base import Column
+from sparsetable._store.signals import uninterrupted
+
+_BYTES = Column((), np.dtype(np.uint8))
+
+
+class Contents(NamedTuple):
+    """What a bundle is to hold."""
+
+    settings: Settings  # with its "kind"
+    metadata: Any
+    tables: Mapping[str, tuple[Backend, Any]]  # each with its metadata
+    # Called while the tables are frozen. Names are letters, digits and underscores.
+    attachments: Callable[[], Mapping[str, memoryview]] = dict
+
+
+def save(folder: Folder, lineage: Lineage, contents: Contents, **options: bool) -> None:
+    """Write the tables as of one moment. `options` are those of `Saving`."""
+    contents = contents._replace(metadata=as_metadata(contents.metadata))
+    with uninterrupted(except_waits=True):
+        # A signal handler's own save to the folder sweeps away the files of this one.
+        while not _try_to_save(folder, lineage, contents, options):
+            pass
+
+
+def _try_to_save(
+    folder: Folder, lineage: Lineage, contents: Contents, options: dict[str, bool]
+) -> bool:
+    backends = {name: backend for name, (backend, _) in contents.tables.items()}
+    with Saving(folder, lineage, **options) as saving:
+        order = saving.order
+        try:
+            with ExitStack() as stack:
+                for backend in sorted(backends.values(), key=id):  # as any other saver would
+                    stack.enter_context(backend.frozen)
+                manifest = _write(saving, lineage, contents, options.get("incremental", False))
+            if not saving.is_superseded:
+                saving.publish(manifest)
+        finally:
+            if saving.is_committed:
+                lineage.saved[folder.resolved()] = order.id
+            for name, backend in backends.items():
+                backend.unmark(_mark(order.replaces if saving.is_committed else order.id, name))
+        return not saving.is_superseded
+
+
+def _mark(id: str | None, name: str) -> str:
+    """With the name, since a table that has changed places cannot extend another's saves."""
+    return f"{id}/{name}"
+
+
+def _write(saving: Saving, lineage: Lineage, contents: Contents, incremental: bool) -> Manifest:
+    order, tables = saving.order, {}
+    versions = [backend.version for backend, _ in contents.tables.values()]
+    common = Manifest(order.folder, lineage.writer, order.state, {}, None, [Save(order.id, [])])
+    attachments = {n: _attach(order, n, data) for n, data in contents.attachments().items()}
+    for number, (name, (backend, metadata)) in enumerate(contents.tables.items()):
+        previous = saving.previous.tables.get(name) if saving.previous else None
+        extends = incremental and previous is not None and saving.extends(previous)
+        snapshot = backend.snapshot(_mark(order.replaces, name) if extends else None, order.state)
+        settings = to_settings(snapshot.config, snapshot.counters)
+        if not order.state and "optimizer" in settings:
+            settings["optimizer"] = None
+        earlier = previous.saves if previous and snapshot.is_delta else []
+        saves = [*earlier, Save(order.id, [write_part(snapshot, order, number, index=False)])]
+        tables[name] = replace(
+            common, settings=settings, metadata=as_metadata(metadata), saves=saves
+        )
+    if versions != [backend.version for backend, _ in contents.tables.values()]:
+        raise TableChangedError
+    for name, (backend, _) in contents.tables.items():
+        backend.mark(_mark(order.id, name), order.state, _mark(order.replaces, name))
+    own = {"settings": contents.settings, "metadata": contents.metadata}
+    return replace(common, **own, tables=tables, attachments=attachments)
+
+
+def _attach(order: Order, name: str, data: memoryview) -> Entry:
+    with Writer(order.folder, f"{order.prefix}0-attached-{name}.npy", _BYTES, len(data)) as writer:
+        writer.write(np.frombuffer(data, np.uint8))
+        return writer.finish()
+
+
+def read_attachment(bundle: Manifest, name: str) -> memoryview:
+    with Reader(bundle.folder, entry := bundle.attachments[name], _BYTES) as reader:
+        return reader.read(entry.rows, lambda _: None).data
+
+
+def note_load(bundle: Manifest, name: str, backend: Backend) -> None:
+    """`backend` is now what the bundle has under `name`, so its next save may be a delta."""
+    with suppress(MemoryError):  # then that save is a full one
+        backend.mark(_mark(bundle.id, name), bundle.state)
+
+
+def verify(manifest: Manifest) -> None:
+    """Read every file of a bundle, or of one table, for its checksum."""
+    for table in manifest.tables.values() if manifest.is_bundle else [manifest]:
+        check_indexes(table)
+        with Files(table, table.saves, "verifying") as files:
+            files.check()
+    for entry in manifest.attachments.values():
+        with Reader(manifest.folder, entry, _BYTES) as reader:
+            reader.check(lambda _: None)

@@ -1,0 +1,208 @@
+"""One checkpoint of a model, its optimizer and its tables."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from sparsetable._checkpoint import bundle
+from sparsetable._checkpoint.folder import Folder, PathLike
+from sparsetable._checkpoint.manifest import CheckpointError, Manifest
+from sparsetable._checkpoint.reading import Files, settings_of, with_newest
+from sparsetable._checkpoint.saving import Lineage
+from sparsetable._checks import instance_of
+from sparsetable._store.signals import uninterrupted
+from sparsetable.torch import _state, _state_dicts
+from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._training import RuleSource
+from sparsetable.torch._wrappers import layers_of, unwrapped
+
+_KIND = "torch.nn.Module"
+_LINEAGES = WeakKeyDictionary[nn.Module, Lineage]()
+
+
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    *,
+    incremental: bool = False,
+    metadata: Any = None,
+    overwrite: bool = False,
+) -> None:
+    """Write the dense state and all tables as one checkpoint, without copying a table.
+
+    Whenever a save stops, the folder opens as the old state or as the new one. If `model` is
+    wrapped in DistributedDataParallel, every rank must call this, and rank 0 writes.
+
+    Args:
+        path: a folder, which is made if need be.
+        model: any module.
+        optimizer: its state_dict is saved too.
+        incremental: append only the rows that changed since this model last saved to the folder or
+            loaded from it. The dense state is always written whole.
+        metadata: any JSON, which `load` returns.
+        overwrite: replace a checkpoint that this model neither wrote nor came from.
+    """
+    inner, ranks = unwrapped(instance_of("model", model, nn.Module)), _ranks_of(model)
+
+    def attachments() -> dict[str, memoryview]:
+        with _state_dicts.without_tables():
+            states = {"model": inner.state_dict()}
+        if optimizer is not None:
+            states["optimizer"] = _without_numpy(optimizer.state_dict())
+        return {name: _to_bytes(state) for name, state in states.items()}
+
+    def write() -> None:
+        anchors = _anchors_of(inner)
+        for anchor in anchors.values():
+            anchor.check()
+        lent = [name for name, a in anchors.items() if a.training.source is RuleSource.TORCH]
+        tables = {name: (a.table._backend, a.table.metadata) for name, a in anchors.items()}
+        settings = {"kind": _KIND, "follow_torch": lent}
+        contents = bundle.Contents(settings, metadata, tables, attachments)
+        lineage = _LINEAGES.setdefault(inner, Lineage())
+        bundle.save(
+            Folder.at(path), lineage, contents, incremental=incremental, overwrite=overwrite
+        )
+
+    _on_all(ranks, write if _is_first(ranks) else lambda: None)
+
+
+def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
+    """Fill `model`, its tables and `optimizer` from what `save` wrote, and return the metadata.
+
+    A checkpoint that is damaged, or is of another model, raises CheckpointError and changes
+    nothing. If `model` is wrapped in DistributedDataParallel, every rank must call this.
+    """
+    inner, ranks = unwrapped(instance_of("model", model, nn.Module)), _ranks_of(model)
+    found: list[Manifest] = []
+
+    def read() -> str:
+        fill = partial(_fill, inner, optimizer, _is_first(ranks))
+        found.append(with_newest(Folder.at(path), fill))
+        return found[0].id
+
+    if len(set(_on_all(ranks, read))) > 1:
+        raise CheckpointError(
+            f"the ranks found different checkpoints at {path}. They must see one folder, which "
+            "nothing else saves to meanwhile."
+        )
+    _LINEAGES.setdefault(inner, Lineage()).origins.add(found[0].id)
+    return found[0].metadata
+
+
+def _fill(model: nn.Module, optimizer: Any, is_first: bool, manifest: Manifest) -> Manifest:
+    if manifest.settings.get("kind") != _KIND:
+        raise CheckpointError(
+            f"{manifest.path} holds no model. Open it with sparsetable.load, and give a layer that "
+            "as table=."
+        )
+    if optimizer is not None and "optimizer" not in manifest.attachments:
+        raise CheckpointError(f"{manifest.path} holds no optimizer; load only the model.")
+    anchors, dense = _anchors_of(model), _from_bytes(bundle.read_attachment(manifest, "model"))
+    _require_fit(model, anchors, manifest, dense)
+    for stored in manifest.tables.values():
+        bundle.verify(stored)  # since a table that has been filled cannot be put back
+    state = optimizer and _from_bytes(bundle.read_attachment(manifest, "optimizer"))
+    with uninterrupted():
+        if optimizer is not None:
+            optimizer.load_state_dict(state)  # first, since it checks for itself
+        with _state_dicts.without_tables():
+            model.load_state_dict(dense)
+        for name, anchor in anchors.items():
+            table, stored = anchor.table, manifest.tables[name]
+            had_rule = table.optimizer is not None
+            if is_first or not table._backend.is_shared:
+                with Files(stored, stored.saves, "loading") as files:
+                    if _state.restore(table, files.snapshots(), stored.metadata):
+                        bundle.note_load(manifest, name, table._backend)
+            _state_dicts.note_load(
+                anchor, not had_rule and name in manifest.settings["follow_torch"]
+            )
+    return manifest
+
+
+def _require_fit(
+    model: nn.Module, anchors: dict[str, Anchor], manifest: Manifest, dense: dict[str, Any]
+) -> None:
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise ValueError("the model is on the meta device; call model.to_empty(device=...) first")
+    with _state_dicts.without_tables():
+        own = model.state_dict(keep_vars=True)
+    faults = [f"only one has {name!r}" for name in own.keys() ^ dense.keys()]
+    faults += [
+        f"only one has the table {name!r}" for name in anchors.keys() ^ manifest.tables.keys()
+    ]
+    for name in own.keys() & dense.keys():
+        is_sized = isinstance(own[name], Tensor) and not nn.parameter.is_lazy(own[name])
+        if is_sized and own[name].shape != dense[name].shape:
+            faults.append(f"{name!r} is stored as {list(dense[name].shape)}")
+    for name in anchors.keys() & manifest.tables.keys():
+        try:
+            _state.require_fit(anchors[name].table, settings_of(manifest.tables[name])[0])
+        except ValueError as error:
+            faults.append(f"in the table {name!r}, {error}")
+    if faults:
+        raise CheckpointError(f"{manifest.path} is of another model: {'; '.join(sorted(faults))}.")
+
+
+def _anchors_of(model: nn.Module) -> dict[str, Anchor]:
+    """One for each table, by the path of its first layer."""
+    first: dict[int, tuple[str, Anchor]] = {}
+    for path, layer in layers_of(model).items():
+        first.setdefault(id(layer.table), (path.removesuffix("."), layer.anchor))
+    return dict(first.values())
+
+
+def _to_bytes(state: Any) -> memoryview:
+    torch.save(state, file := io.BytesIO())
+    return file.getbuffer()
+
+
+def _from_bytes(data: memoryview) -> Any:
+    return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+
+
+def _without_numpy(value: Any) -> Any:
+    """A scheduler may leave NumPy's numbers in the groups, and a safe load refuses those."""
+    if type(value) is dict:
+        return {name: _without_numpy(each) for name, each in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_without_numpy, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _ranks_of(model: nn.Module) -> Any:
+    """The process group of its DistributedDataParallel, or None."""
+    wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
+    return next((wrapper.process_group for wrapper in wrappers), None)
+
+
+def _is_first(ranks: Any) -> bool:
+    return ranks is None or ranks.rank() == 0
+
+
+def _on_all(ranks: Any, action: Callable[[], Any]) -> list[Any]:
+    """Each rank's result. If one raises they all do, so that none is left waiting."""
+    if ranks is None:
+        return [action()]
+    outcomes: list[Any] = [None] * ranks.size()
+    try:
+        own = action(), None
+    except Exception as error:
+        dist.all_gather_object(outcomes, (None, repr(error)), ranks)
+        raise
+    dist.all_gather_object(outcomes, own, ranks)
+    for rank, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            raise CheckpointError(f"rank {rank} failed with {failure}")
+    return [result for result, _ in outcomes]
