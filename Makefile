@@ -33,8 +33,9 @@ sanitize portable: $(DEV)
 	cd build/$@ && SPARSETABLE_BUILD=$@ $(BIN)/python setup.py --quiet build_ext --inplace
 	cd build/$@ && $(RUN) $(BIN)/python -m pytest -q --capture=sys -m 'not measures_memory' \
 		-k 'not sharded and not (contract and emulated)' tests/contract tests/operators \
-		tests/checkpoints tests/test_concurrency.py tests/test_cpu.py tests/test_first_values.py \
-		tests/test_keys.py tests/test_misuse.py $(MORE) $(ARGS)
+		tests/checkpoints tests/collections/test_batches.py tests/collections/test_training.py \
+		tests/test_concurrency.py tests/test_cpu.py tests/test_first_values.py tests/test_keys.py \
+		tests/test_misuse.py $(MORE) $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
 gpu-sanitize: $(DEV)

@@ -20,6 +20,9 @@ GPU_ROWS, GPU_BATCH, GPU_WIDTH = 4 * ROWS, 16 * BATCH, 128
 WIDTHS = [16, 64]
 DRAWS = ["uniform", "zipf"]
 BAG = 16
+# The tables of a model with many features.
+FEATURE_ROWS = np.geomspace(10, ROWS // 2, 26).astype(int).tolist()
+MIXED_WIDTHS = [(8, 16, 32, 64)[number % 4] for number in range(len(FEATURE_ROWS))]
 
 rng = np.random.default_rng(0)
 
@@ -51,6 +54,28 @@ def draw_rows(draw: str, rows: int = ROWS, size: int = BATCH) -> NDArray[np.int6
         return rng.integers(0, rows, size)
     cumulative, shuffled = _zipf(rows)
     return shuffled[np.searchsorted(cumulative, rng.random(size) * cumulative[-1])]
+
+
+class Jagged:
+    """A batch of many features, with the calls of TorchRec's KeyedJaggedTensor."""
+
+    def __init__(self, names: list[str], values: Any, offsets: Any) -> None:
+        self._names, self._values, self._offsets = names, values, offsets
+
+    def keys(self) -> list[str]:
+        return self._names
+
+    def values(self) -> Any:
+        return self._values
+
+    def offsets(self) -> Any:
+        return self._offsets
+
+    def weights_or_none(self) -> None:
+        return None
+
+    def variable_stride_per_key(self) -> bool:
+        return False
 
 
 def key_batches(keys: NDArray[np.int64], draw: str, size: int = BATCH) -> Iterator[Any]:

@@ -1,8 +1,9 @@
 """Train a DeepFM click model on raw categorical columns, with no vocabulary pass.
 
 The file has a header, a label column of 0 and 1, and any other columns: text, numbers or blanks,
-each value a category. All share one table. The last fifth is held out. The same model then trains
-with the hashing trick, in as much memory as the table took. With no file, it makes up clicks.
+each value a category. A column that --list names holds several, such as "drama|comedy". Each column
+has a table of its own. The last fifth is held out. The same model then trains with the hashing
+trick, in as much memory as the tables took. With no file, it makes up clicks.
 """
 
 import argparse
@@ -17,33 +18,57 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import sparsetable as st
-from sparsetable.torch import Embedding, SparseOptimizer
+from sparsetable.torch import EmbeddingBagCollection, SparseOptimizer
 
 LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
 FIRST_STD, ACCUMULATOR, DENSE_LR = 0.01, 1e-6, 1e-3
 
 
+class Bags(NamedTuple):
+    """Sample i has keys[offsets[i]:offsets[i + 1]]."""
+
+    keys: Tensor
+    offsets: Tensor
+
+    def at(self, index: Tensor) -> "Bags":
+        starts, lengths = self.offsets[index], self.offsets[index + 1] - self.offsets[index]
+        offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
+        shifts = (starts - offsets[:-1]).repeat_interleave(lengths)
+        return Bags(self.keys[shifts + torch.arange(len(shifts))], offsets)
+
+
+Features = dict[str, Bags]
+
+
 class Clicks(NamedTuple):
-    keys: Tensor  # a row for each sample, and a key for each column
+    features: Features
     labels: Tensor
 
-    def at(self, index: slice | Tensor) -> "Clicks":
-        return Clicks(self.keys[index], self.labels[index])
+    def at(self, index: Tensor) -> "Clicks":
+        return Clicks({n: bags.at(index) for n, bags in self.features.items()}, self.labels[index])
 
     def split(self) -> "tuple[Clicks, Clicks]":
         """For training, and held out."""
-        cut = len(self.labels) * 4 // 5
-        return self.at(slice(cut)), self.at(slice(cut, None))
+        samples, cut = torch.arange(len(self.labels)), len(self.labels) * 4 // 5
+        return self.at(samples[:cut]), self.at(samples[cut:])
 
 
-def to_clicks(features: pd.DataFrame, labels: np.ndarray) -> Clicks:
-    # A salt for each column: "7" as a user and "7" as an hour get different rows.
-    keys = st.hash_keys(features, salt=range(features.shape[1]))
-    return Clicks(torch.from_numpy(keys), torch.tensor(labels, dtype=torch.float32))
+def to_bags(column: pd.Series, salt: int) -> Bags:
+    keys = st.hash_keys(column, salt=salt)
+    if isinstance(keys, st.LoDTensor):  # the column holds lists
+        return Bags(torch.tensor(keys.data), torch.tensor(keys.lod[0]))
+    return Bags(torch.from_numpy(keys), torch.arange(len(keys) + 1))
 
 
-def read_clicks(path: str, label: str | None, header: bool, sep: str, encoding: str) -> Clicks:
+def to_clicks(frame: pd.DataFrame, labels: np.ndarray) -> Clicks:
+    # The salts are for the hashing trick, whose columns share their rows.
+    features = {str(at): to_bags(frame[name], at) for at, name in enumerate(frame)}
+    return Clicks(features, torch.tensor(labels, dtype=torch.float32))
+
+
+def read_clicks(path: str, options: argparse.Namespace) -> Clicks:
     """Raises ValueError, naming the line, for anything that is not a sample."""
+    label, header, sep = options.label, not options.no_header, options.sep
     frame = pd.read_csv(
         path,
         sep=sep,
@@ -51,7 +76,7 @@ def read_clicks(path: str, label: str | None, header: bool, sep: str, encoding: 
         dtype=str,
         keep_default_na=False,  # a blank is a category, and so is "NA"
         skip_blank_lines=False,  # so that the index counts lines
-        encoding=encoding,
+        encoding=options.encoding,
         engine="c" if len(sep) == 1 else "python",
     )
     frame = frame.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
@@ -59,8 +84,9 @@ def read_clicks(path: str, label: str | None, header: bool, sep: str, encoding: 
     if frame.shape[1] < 2:
         raise ValueError(f"it does not split into a label and features at --sep {sep!r}")
     names = [*frame.iloc[0]] if header else [str(number + 1) for number in frame.columns]
-    if label is not None and label not in names:
-        raise ValueError(f"--label {label!r} is none of its columns: {names}")
+    for option, name in ("--label", label), *(("--list", name) for name in options.list):
+        if name is not None and name not in names:
+            raise ValueError(f"{option} {name!r} is none of its columns: {names}")
     column = frame.columns[0 if label is None else names.index(label)]
     labels = frame[column].str.lower().map(LABELS)
     if header and pd.notna(labels.iloc[0]):
@@ -72,10 +98,17 @@ def read_clicks(path: str, label: str | None, header: bool, sep: str, encoding: 
             f"line {line + 1} has the label {frame.at[line, column]!r}, not 0 or 1. "
             "If the labels are in another column, name it with --label."
         )
+    for name in dict.fromkeys(options.list):
+        at = frame.columns[names.index(name)]
+        frame[at] = frame[at].map(lambda cell: split_list(cell, options.list_sep))
     clicks = to_clicks(frame.drop(columns=column), labels.to_numpy())
     if any(not 0 < part.labels.mean() < 1 for part in clicks.split()):
         raise ValueError("its first four fifths and its last fifth must each have both labels")
     return clicks
+
+
+def split_list(cell: str, sep: str) -> list[str]:
+    return [value.strip() for value in cell.split(sep) if value.strip()]
 
 
 def generate_clicks(count: int = 400_000) -> Clicks:
@@ -85,7 +118,11 @@ def generate_clicks(count: int = 400_000) -> Clicks:
     traits = {name: rng.normal(0, 0.8, (size, 3))[ids[name]] for name, size in sizes.items()}
     logits = sum(each[:, 0] for each in traits.values()) - 1
     logits += (traits["user"] * traits["item"])[:, 1:].sum(axis=1)
+    tags = [rng.integers(0, 2_000, n) for n in rng.integers(0, 5, sizes["item"])]  # of each item
+    appeal = rng.normal(0, 0.8, 2_000)
+    logits += np.array([appeal[own].sum() / max(len(own), 1) for own in tags])[ids["item"]]
     frame = pd.DataFrame(ids)
+    frame["tags"] = pd.Series(tags).to_numpy()[ids["item"]]
     frame["site"] = frame["site"].map(lambda site: f"site-{site}.example" if site else "")
     return to_clicks(frame, rng.logistic(size=count) < logits)
 
@@ -98,19 +135,25 @@ class DeepFM(nn.Module):
         self.embedding = embedding
         self.deep = nn.Sequential(nn.Linear(columns * factors, 64), nn.ReLU(), nn.Linear(64, 1))
 
-    def forward(self, keys: Tensor) -> Tensor:
-        rows: Tensor = self.embedding(keys)
+    def forward(self, features: Features) -> Tensor:
+        rows: Tensor = self.embedding(features).unflatten(1, (len(features), -1))
         weights, factors = rows[..., 0], rows[..., 1:]
         pairs = (factors.sum(1).square() - factors.square().sum(1)).sum(1) / 2
         deep: Tensor = self.deep(factors.flatten(1)).squeeze(1)
         return weights.sum(1) + pairs + deep
 
 
-class HashingTrick(nn.Embedding):
+class HashingTrick(nn.Module):
     """A fixed number of rows, which keys share by chance."""
 
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(input % self.num_embeddings)
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.rows = rows
+        self.pool = nn.EmbeddingBag(rows, width, mode="mean", sparse=True, include_last_offset=True)
+        nn.init.normal_(self.pool.weight, std=FIRST_STD)
+
+    def forward(self, features: Features) -> Tensor:
+        return torch.cat([self.pool(keys % self.rows, ends) for keys, ends in features.values()], 1)
 
 
 def auc(scores: Tensor, labels: Tensor) -> float:
@@ -131,15 +174,17 @@ def train(
         for index in tqdm(batches, f"epoch {epoch}", leave=False, delay=0.5, disable=None):
             batch = clicks.at(index)
             model.zero_grad()
-            loss = nn.functional.binary_cross_entropy_with_logits(model(batch.keys), batch.labels)
+            logits = model(batch.features)
+            loss = nn.functional.binary_cross_entropy_with_logits(logits, batch.labels)
             loss.backward()  # type: ignore[no-untyped-call]
             for optimizer in optimizers:
                 optimizer.step()
 
 
 @torch.no_grad()
-def report(name: str, model: Callable[[Tensor], Tensor], test: Clicks, size: str = "") -> None:
-    logits = torch.cat([model(keys) for keys in torch.split(test.keys, 65_536)])
+def report(name: str, model: Callable[[Features], Tensor], test: Clicks, size: str = "") -> None:
+    batches = torch.split(torch.arange(len(test.labels)), 65_536)
+    logits = torch.cat([model(test.at(index).features) for index in batches])
     loss = nn.functional.binary_cross_entropy_with_logits(logits, test.labels)
     print(f"{name:16}AUC {auc(logits, test.labels):.4f}  log loss {loss:.4f}  {size}".rstrip())
 
@@ -147,25 +192,31 @@ def report(name: str, model: Callable[[Tensor], Tensor], test: Clicks, size: str
 def compare(clicks: Clicks, options: argparse.Namespace) -> None:
     (seen, test), width = clicks.split(), 1 + options.factors
     print(f"{len(seen.labels):,} samples to train on, {len(test.labels):,} held out")
-    report("the mean", lambda keys: seen.labels.mean().logit().expand(len(keys)), test)
+    mean = seen.labels.mean().logit()
+    report("the mean", lambda features: mean.expand(len(features["0"].offsets) - 1), test)
 
     def new_model(embedding: nn.Module) -> tuple[DeepFM, torch.optim.Optimizer]:
         torch.manual_seed(0)
-        model = DeepFM(embedding, clicks.keys.shape[1], options.factors)
+        model = DeepFM(embedding, len(clicks.features), options.factors)
         return model, torch.optim.Adam(model.deep.parameters(), DENSE_LR)
 
     adagrad = {"lr": options.lr, "initial_accumulator_value": ACCUMULATOR}
-    init = st.init.Normal(std=FIRST_STD)
-    embedding = Embedding(width, optimizer=st.optim.Adagrad(**adagrad), init=init, seed=0)
+    embedding = EmbeddingBagCollection(
+        dict.fromkeys(clicks.features, width),
+        {name: st.Feature(name, mode="mean") for name in clicks.features},
+        optimizer=st.optim.Adagrad(**adagrad),
+        init=st.init.Normal(std=FIRST_STD),
+        seed=0,
+    )
     model, dense = new_model(embedding)
     train(model, [SparseOptimizer(model, dense=dense)], seen, options)
-    table = embedding.table
-    table.shrink()
-    report("sparsetable", model, test, f"{len(table):,} rows in {table.nbytes:,} bytes")
+    for table in embedding.tables.values():
+        table.shrink()
+    rows, nbytes = sum(map(len, embedding.tables.values())), embedding.tables.nbytes
+    report("sparsetable", model, test, f"{rows:,} rows in {nbytes:,} bytes")
 
     row_bytes = 2 * 4 * width  # float32 values, and Adagrad's sums
-    hashed = HashingTrick(rows := table.nbytes // row_bytes, width, sparse=True)
-    nn.init.normal_(hashed.weight, std=FIRST_STD)
+    hashed = HashingTrick(rows := nbytes // row_bytes, width)
     model, dense = new_model(hashed)
     with torch.sparse.check_sparse_tensor_invariants(False):  # type: ignore[no-untyped-call]
         train(model, [dense, torch.optim.Adagrad(hashed.parameters(), **adagrad)], seen, options)
@@ -177,8 +228,7 @@ def load_clicks(options: argparse.Namespace) -> Clicks:
         print("No file was given, so these clicks are generated.")
         return generate_clicks()
     try:
-        header = not options.no_header
-        return read_clicks(options.file, options.label, header, options.sep, options.encoding)
+        return read_clicks(options.file, options)
     except UnicodeError as error:
         sys.exit(f"{options.file} is not {options.encoding}; name its --encoding ({error})")
     except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
@@ -194,6 +244,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", nargs="?", help="a CSV file")
     parser.add_argument("--label", help="its column's name (number, with --no-header); the first")
+    parser.add_argument("--list", action="append", default=[], help="a column that holds lists")
+    parser.add_argument("--list-sep", default="|", help="what separates a list's values")
     parser.add_argument("--no-header", action="store_true", help="the first line is a sample")
     parser.add_argument("--sep", default=",", help=r"the separator, such as ';' or '\t'")
     parser.add_argument("--encoding", default="utf-8")

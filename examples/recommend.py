@@ -32,7 +32,7 @@ class Ratings(NamedTuple):
 
 def to_keys(ids: Any) -> NDArray[np.int64]:
     # The salts let users and items share a table: user 7 and item 7 get different rows.
-    return st.hash_keys(ids, salt=["user", "item"])
+    return np.asarray(st.hash_keys(ids, salt=["user", "item"]))
 
 
 def read_ratings(

@@ -4,9 +4,10 @@ from sparsetable import init, io, ops, optim
 from sparsetable._checkpoint import CheckpointError
 from sparsetable._config import show_config
 from sparsetable._store.cpu.runtime import get_num_threads, set_num_threads
+from sparsetable.collection import Feature, TableCollection
 from sparsetable.embedding import EmbeddingTable
+from sparsetable.hashing import hash_keys
 from sparsetable.io import load
-from sparsetable.keys import hash_keys
 from sparsetable.lod import LoDTensor
 from sparsetable.selected_rows import SelectedRows
 from sparsetable.table import SparseTable
@@ -16,9 +17,11 @@ __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "EmbeddingTable",
+    "Feature",
     "LoDTensor",
     "SelectedRows",
     "SparseTable",
+    "TableCollection",
     "get_num_threads",
     "hash_keys",
     "init",

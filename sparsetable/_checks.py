@@ -76,3 +76,11 @@ def instance_of(name: str, value: Any, kind: type[_Kind]) -> _Kind:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}")
     return value
+
+
+def reworded(error: Exception, place: str) -> Exception:
+    """An error of the same kind that says where it arose, such as "in the table 'x'"."""
+    if type(error).__module__ != "builtins" or len(error.args) != 1:
+        error.add_note(f"This was {place}.")
+        return error
+    return type(error)(f"{place}: {error.args[0]}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sparsetable as st
-from sparsetable._checkpoint.folder import local_path
+from sparsetable._checkpoint.folder import PathLike, local_path
 
 
 def _text(name: str, value: Any) -> str:
@@ -20,7 +20,12 @@ def _info(options: argparse.Namespace) -> str:
     info = st.io.info(options.path)
     if options.json:
         return json.dumps(info)
-    return "\n".join(f"{name:16}{_text(name, value)}" for name, value in info.items())
+    tables = info.pop("tables", {})
+    lines = [f"{name:16}{_text(name, value)}" for name, value in info.items()]
+    for name, table in tables.items():
+        kind = f"{'x'.join(map(str, table['shape'])) or 1} of {table['dtype']}"
+        lines.append(f"{'table':16}{name}: {_size(table)}, each {kind}; {table['deltas']} deltas")
+    return "\n".join(lines)
 
 
 def _size(info: dict[str, Any]) -> str:
@@ -41,13 +46,22 @@ def _convert(options: argparse.Namespace) -> str:
     if source.is_dir():
         if target.exists() and not options.overwrite:
             raise FileExistsError(f"{target} exists. Replace it with --overwrite.")
-        table = st.load(source)
+        table = _load_table(source, options.table)
         st.io.write_paddle(table.to_selected_rows(_height(table, options.height)), target)
     else:
         rows = st.io.read_paddle(source)
         table, height = st.SparseTable.from_selected_rows(rows), options.height or rows.height
         table.save(target, metadata={"paddle_height": height}, overwrite=options.overwrite)
     return f"wrote {len(table):,} rows to {options.target}"
+
+
+def _load_table(path: PathLike, name: str | None) -> Any:
+    names = list(st.io.info(path).get("tables", ()))
+    if names and name not in names:
+        raise ValueError(f"{path} holds the tables {names}; name one with --table")
+    if name is not None and not names:
+        raise ValueError(f"{path} holds one table; leave out --table")
+    return st.load(path) if name is None else st.load(path)[name]
 
 
 def _height(table: st.SparseTable, given: int | None) -> int | None:
@@ -78,6 +92,7 @@ def _parser() -> argparse.ArgumentParser:
         source="a checkpoint's folder, or Paddle's file",
         target="the file, or the folder, to write",
     )
+    convert.add_argument("--table", help="which table of a collection's checkpoint")
     convert.add_argument("--height", type=int, help="the height for Paddle's file")
     convert.add_argument("--overwrite", action="store_true", help="replace what is at the target")
     return parser

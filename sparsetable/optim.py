@@ -25,6 +25,7 @@ class Optimizer(ABC):
 
     lr: float
     _is_in_table = False
+    _state = None  # as `_kept_state` found it, until a setting changes
     # Replaced by each assignment to a table's copy, so that one of an equal value shows too.
     assignments = MappingProxyType(dict[str, object]())
 
@@ -38,6 +39,7 @@ class Optimizer(ABC):
                 "assign a new optimizer to the table instead"
             )
         object.__setattr__(self, name, value)
+        object.__setattr__(self, "_state", None)
         if self._is_in_table:
             object.__setattr__(self, "assignments", self.assignments | {name: object()})
 
@@ -57,7 +59,13 @@ class Optimizer(ABC):
         """Whether the two differ only in their rates. :meta private:"""
         if other is None or type(other) is not type(self):
             return False
-        return other.state_columns(_ANY_LAYOUT) == self.state_columns(_ANY_LAYOUT)
+        return Optimizer._kept_state(other) == self._kept_state()
+
+    def _kept_state(self) -> dict[str, Column]:
+        """Remembered, since a scheduler has every step of every table ask for it."""
+        if (state := self._state) is None:
+            object.__setattr__(self, "_state", state := self.state_columns(_ANY_LAYOUT))
+        return state
 
     @abstractmethod
     def state_columns(self, layout: Layout) -> dict[str, Column]:

@@ -12,7 +12,7 @@ from sparsetable import optim
 from sparsetable._arrays import FLOATS, as_dtype, as_row_shape
 from sparsetable._checks import one_of, whole_number
 from sparsetable._store.base import MAX_COUNT, MAX_STEP, Column, Layout, Rule
-from sparsetable._store.overflow import TameAdam, is_tame, largest_finite
+from sparsetable._store.overflow import TAME_RATIO, is_tame, largest_finite
 from sparsetable.init import Initializer
 from sparsetable.keys import as_key
 from sparsetable.optim import Optimizer
@@ -145,7 +145,7 @@ def next_rule(
     if rule.formula != "adam" or config.dtype != np.float16 or counters.extreme_betas:
         return rule, counters
     if is_tame(rule):
-        return TameAdam(*rule), counters
+        return rule._replace(ratio_limit=TAME_RATIO), counters
     return rule, counters._replace(extreme_betas=True)
 
 

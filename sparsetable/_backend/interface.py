@@ -5,8 +5,8 @@ device, and those of a write are flat and hold no padding. Rows are 2-D, of the 
 width. Each call takes its own lock, activates its own device, and happens whole or not at all.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from sparsetable._backend.config import TableConfig
@@ -174,6 +174,14 @@ def copy_of(backend: _Backend, device: str) -> _Backend:
     with backend.frozen, uninterrupted():
         twin.restore(backend.snapshot())
     return twin
+
+
+def frozen_together(backends: Iterable[Backend]) -> ExitStack:
+    """All of them `frozen`, in an order that every caller shares, so that none deadlocks."""
+    with ExitStack() as stack:
+        for backend in sorted(backends, key=id):
+            stack.enter_context(backend.frozen)
+        return stack.pop_all()
 
 
 def removed_error() -> RuntimeError:

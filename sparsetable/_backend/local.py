@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
@@ -21,6 +22,7 @@ from sparsetable._store.base import (
     Device,
     Gradient,
     Plan,
+    Rule,
     Store,
     absent_error,
 )
@@ -66,6 +68,7 @@ class LocalBackend:
         unbounded = config.max_rows is None and config.admit_after == 1
         self._has_policy, self._counters = not unbounded or counters.clock > 0, counters
         self.config = config  # last, since a write without the lock checks that it is still this
+        self.store.cancel_plans()
 
     def latest_config(self) -> TableConfig:
         return self.config
@@ -205,13 +208,23 @@ class LocalBackend:
             change = self._plan_step(gradient, optimizer)
             return Step(gradient, optimizer, self.config, self.store, change)
 
+    def plain_rule(self, optimizer: Optimizer | None) -> Rule | None:
+        """The next step's rule, if the store's own commit is all of that step.
+
+        It takes no lock, and is good while the store is at the revision that it had beforehand.
+        """
+        if self._has_policy:
+            return None
+        rule, counters = next_rule(
+            self.config, optimizer, self.store.step, before := self._counters
+        )
+        return rule if counters is before else None
+
     def _prepare_plainly(self, gradient: Gradient, optimizer: Optimizer | None) -> Step | None:
         """Without the lock; or None if the step needs more than the store's own commit."""
-        config, store, before = self.config, self.store, self._counters
-        if self._has_policy or not store.writes_in_one_call:
-            return None
-        rule, counters = next_rule(config, optimizer, step := store.step, before)
-        if counters is not before:
+        config, store = self.config, self.store
+        step = store.step
+        if not store.writes_in_one_call or (rule := self.plain_rule(optimizer)) is None:
             return None
         try:
             plan = store.plan_step(gradient, rule)
@@ -247,7 +260,6 @@ class LocalBackend:
     def configure(self, **settings: Any) -> Outcome:
         with self.lock.writing:
             config, evicted = _checked(replace(self.config, **settings)), None
-            self.store.cancel_plans()
             if "optimizer" in settings:
                 self._set_optimizer(config.optimizer)
             if settings.keys() & LIMITS:
@@ -298,30 +310,46 @@ class LocalBackend:
     def restore(self, *snapshots: Snapshot, **settings: Any) -> Outcome:
         """Readers go on until the snapshots have been read and checked."""
         with self.frozen:
-            before, last = (self.version, self.config), snapshots[-1]
-            config = _checked(last.config.succeeding(self.config))
-            if snapshots[0].is_delta:
-                effects = self.stores.net_effect(snapshots)
-                with self.lock.writing:
-                    self._require(*before)
-                    for edit in self.stores.plan_deltas(effects):
-                        edit.commit()
-                    self.stores.set_counters(last.counters)
-                    self._set_config(config, last.counters)
-                    return self.configure(**settings) if settings else _NOTHING
-            fresh = LocalBackend(config, self.device)
-            fresh.stores.fill(snapshots)
-            fresh.counters = last.counters
-            outcome = fresh.configure(**settings) if settings else _NOTHING
-            counters = fresh.counters
+            return self.prepare_restore(*snapshots, **settings)()
+
+    def prepare_restore(self, *snapshots: Snapshot, **settings: Any) -> Callable[[], Outcome]:
+        """Read and allocate. Returns what then commits; the table must stay frozen until it has."""
+        before, last = (self.version, self.config), snapshots[-1]
+        config = _checked(last.config.succeeding(self.config))
+        if snapshots[0].is_delta:
+            effects = self.stores.net_effect(snapshots)
             with self.lock.writing:
                 self._require(*before)
-                for log in fresh.stores.logs.values():
-                    log.store.share_lock(self.lock)
-                self.store.cancel_plans()
-                self._use(fresh.stores)  # a read that has begun ends on the old ones
-                self._set_config(fresh.config, counters)
-            return outcome
+                edits = self.stores.plan_deltas(effects)
+            return partial(self._take_deltas, before, edits, config, last.counters, settings)
+        fresh = LocalBackend(config, self.device)
+        fresh.stores.fill(snapshots)
+        fresh.counters = last.counters
+        return partial(
+            self._take_over, before, fresh, fresh.configure(**settings) if settings else _NOTHING
+        )
+
+    def _take_deltas(
+        self, before: Any, edits: list[Edit], config: TableConfig, counters: Counters, settings: Any
+    ) -> Outcome:
+        with self.lock.writing:
+            self._require(*before)
+            for edit in edits:
+                edit.commit()
+            self.stores.set_counters(counters)
+            self._set_config(config, counters)
+            return self.configure(**settings) if settings else _NOTHING
+
+    def _take_over(self, before: Any, fresh: LocalBackend, outcome: Outcome) -> Outcome:
+        counters, old = fresh.counters, self.store
+        with self.lock.writing:
+            self._require(*before)
+            for log in fresh.stores.logs.values():
+                log.store.share_lock(self.lock)
+            self._use(fresh.stores)  # a read that has begun ends on the old ones
+            self._set_config(fresh.config, counters)
+            old.cancel_plans()
+        return outcome
 
     def _require(self, version: object, config: TableConfig) -> None:
         """A frozen table can still be changed by its own thread, as in a signal handler."""

@@ -1,14 +1,14 @@
 """A bundle: named tables and other files, which one manifest commits together."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsetable._backend.config import Settings, to_settings
-from sparsetable._backend.interface import Backend
+from sparsetable._backend.interface import Backend, frozen_together
 from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
@@ -30,6 +30,8 @@ class Contents(NamedTuple):
     tables: Mapping[str, tuple[Backend, Any]]  # each with its metadata
     # Called while the tables are frozen. Names are letters, digits and underscores.
     attachments: Callable[[], Mapping[str, memoryview]] = dict
+    is_mappable: bool = False  # whether a full save has each table's index
+    on_commit: Callable[[str], None] = lambda id: None
 
 
 def save(folder: Folder, lineage: Lineage, contents: Contents, **options: bool) -> None:
@@ -48,15 +50,14 @@ def _try_to_save(
     with Saving(folder, lineage, **options) as saving:
         order = saving.order
         try:
-            with ExitStack() as stack:
-                for backend in sorted(backends.values(), key=id):  # as any other saver would
-                    stack.enter_context(backend.frozen)
+            with frozen_together(backends.values()):
                 manifest = _write(saving, lineage, contents, options.get("incremental", False))
             if not saving.is_superseded:
                 saving.publish(manifest)
         finally:
             if saving.is_committed:
                 lineage.saved[folder.resolved()] = order.id
+                contents.on_commit(order.id)
             for name, backend in backends.items():
                 backend.unmark(_mark(order.replaces if saving.is_committed else order.id, name))
         return not saving.is_superseded
@@ -80,7 +81,10 @@ def _write(saving: Saving, lineage: Lineage, contents: Contents, incremental: bo
         if not order.state and "optimizer" in settings:
             settings["optimizer"] = None
         earlier = previous.saves if previous and snapshot.is_delta else []
-        saves = [*earlier, Save(order.id, [write_part(snapshot, order, number, index=False)])]
+        saves = [
+            *earlier,
+            Save(order.id, [write_part(snapshot, order, number, index=contents.is_mappable)]),
+        ]
         tables[name] = replace(
             common, settings=settings, metadata=as_metadata(metadata), saves=saves
         )
@@ -107,6 +111,11 @@ def note_load(bundle: Manifest, name: str, backend: Backend) -> None:
     """`backend` is now what the bundle has under `name`, so its next save may be a delta."""
     with suppress(MemoryError):  # then that save is a full one
         backend.mark(_mark(bundle.id, name), bundle.state)
+
+
+def forget(id: str, name: str, backend: Backend) -> None:
+    """Stop recording a table's changes since a save."""
+    backend.unmark(_mark(id, name))
 
 
 def verify(manifest: Manifest) -> None:

@@ -63,6 +63,10 @@ class History:
     def _lineage_of(self, backend: Backend) -> Lineage:
         return self.lineage
 
+    def take_metadata(self, backend: Backend, metadata: Any) -> None:
+        """That of a state which the table has taken from elsewhere."""
+        self.metadata = metadata
+
     # ---- Saving
 
     def save(self, backend: Backend, folder: Folder, metadata: Any, **options: bool) -> None:
@@ -151,30 +155,40 @@ class History:
             return with_newest(source.folder, lambda manifest: self._refresh(backend, manifest))
 
     def _refresh(self, backend: Backend, manifest: Manifest) -> bool:
-        source, config, newer = self.source, backend.config, settings_of(manifest)[0]
+        source = self.source
         assert source is not None
-        if source.fingerprint != fingerprint(backend):
-            raise CheckpointError(
-                f"the table was changed since it was loaded from {source.folder}, and a refresh "
-                "would lose that. Load or restore the folder again to start from its state."
-            )
-        if manifest.id == source.id:
+        if (new := what_is_new(backend, source, manifest)) is None:
             return False
-        # Readers size their results by these before they take the table's lock.
-        for name in "kind", "shape", "dtype":
-            if getattr(newer, name) != getattr(config, name):
-                raise CheckpointError(
-                    f"{manifest.path} now holds a table whose {name} is {getattr(newer, name)}, "
-                    f"not {getattr(config, name)}. Open it with sparsetable.load."
-                )
-        own = {} if config.missing == source.missing else {"missing": config.missing}
-        ids, saves = [save.id for save in manifest.saves], manifest.saves
-        if source.id in ids and _is_alike(config, newer) and not backend.is_mapped:
-            saves = saves[ids.index(source.id) + 1 :]
-        self._read(backend, manifest, saves, backend.is_mapped, own)
+        self._read(backend, manifest, new[0], backend.is_mapped, new[1])
         backend.unmark(source.id)
         self.came_from(backend, manifest)
         return True
+
+
+def what_is_new(
+    backend: Backend, source: Source, manifest: Manifest
+) -> tuple[list[Save], Settings] | None:
+    """The saves that a refresh must read, and the settings that the table keeps. None if none."""
+    config, newer = backend.config, settings_of(manifest)[0]
+    if source.fingerprint != fingerprint(backend):
+        raise CheckpointError(
+            f"the table was changed since it was loaded from {source.folder}, and a refresh "
+            "would lose that. Load or restore the folder again to start from its state."
+        )
+    if manifest.id == source.id:
+        return None
+    # Readers size their results by these before they take the table's lock.
+    for name in "kind", "shape", "dtype":
+        if getattr(newer, name) != getattr(config, name):
+            raise CheckpointError(
+                f"{manifest.path} now holds a table whose {name} is {getattr(newer, name)}, "
+                f"not {getattr(config, name)}. Open it with sparsetable.load."
+            )
+    own = {} if config.missing == source.missing else {"missing": config.missing}
+    ids, saves = [save.id for save in manifest.saves], manifest.saves
+    if source.id in ids and _is_alike(config, newer) and not backend.is_mapped:
+        saves = saves[ids.index(source.id) + 1 :]
+    return saves, own
 
 
 def _is_alike(one: TableConfig, other: TableConfig) -> bool:
@@ -185,11 +199,22 @@ def compact(folder: Folder) -> None:
     read_manifest(folder)  # so that no folder is made where there is none
     with uninterrupted(), Saving(folder, Lineage(), overwrite=True) as saving:
         manifest = read_manifest(folder)
-        backend = LocalBackend(settings_of(manifest)[0], CPU)
-        with Files(manifest, manifest.saves, "loading") as files:
-            backend.restore(*files.snapshots())
         order = replace(saving.order, state=manifest.state)
-        part = write_part(backend.snapshot(state=manifest.state), order)
+        if manifest.is_bundle:
+            tables = enumerate(manifest.tables.items())
+            compacted = replace(
+                manifest, tables={n: _compacted(t, order, i) for i, (n, t) in tables}
+            )
+        else:
+            compacted = _compacted(manifest, order, 0)
         if not saving.is_superseded:
-            # Under the same id and writer, so that trainers and replicas carry on.
-            saving.publish(replace(manifest, saves=[Save(manifest.id, [part])]))
+            saving.publish(compacted)
+
+
+def _compacted(table: Manifest, order: Order, number: int) -> Manifest:
+    backend = LocalBackend(settings_of(table)[0], CPU)
+    with Files(table, table.saves, "loading") as files:
+        backend.restore(*files.snapshots())
+    part = write_part(backend.snapshot(state=table.state), order, number)
+    # Under the same id and writer, so that trainers and replicas carry on.
+    return replace(table, saves=[Save(table.id, [part])])

@@ -47,8 +47,8 @@ def with_newest(folder: Folder, read: Callable[[Manifest], _Result]) -> _Result:
 def settings_of(manifest: Manifest) -> tuple[TableConfig, Counters]:
     if manifest.is_bundle:
         raise CheckpointError(
-            f"{manifest.path} holds a model's tables, not one table. Load it into the model with "
-            "sparsetable.torch.load."
+            f"{manifest.path} holds several tables, not one. Open a collection with "
+            "sparsetable.load, and fill a model with sparsetable.torch.load."
         )
     if (kind := manifest.settings.get("kind")) not in ("SparseTable", "EmbeddingTable"):
         raise CheckpointError(f"{manifest.path} holds an unknown {kind!r}. Upgrade sparsetable.")

@@ -73,6 +73,12 @@ def unrepeated(strides: Sequence[int]) -> tuple[Any, ...]:
     return *(slice(None if stride else 1) for stride in strides), ...
 
 
+OVERFLOW_MESSAGE = (
+    "the gradient of key {} is not finite, or would overflow its row or optimizer state; "
+    "nothing was changed. Skip this batch, clip the gradient or lower the learning rate."
+)
+
+
 def absent_error(keys: Sequence[int]) -> KeyError:
     distinct = list(dict.fromkeys(keys))
     names = ", ".join(map(str, distinct[:10]))
@@ -155,6 +161,7 @@ class Rule(NamedTuple):
     formula: str
     settings: tuple[float, ...]
     weight_decay: float = 0.0
+    ratio_limit: float = 0.0  # for Adam, a bound on mean / sqrt(square) if one is known
 
 
 class Gradient(NamedTuple):
@@ -166,6 +173,8 @@ class Gradient(NamedTuple):
     weights: Array | None = None  # None: 1
     counts: Array | None = None  # the occurrences that each key stands for; None: 1
     largest: float | None = None  # a bound on any term's magnitude, if its maker knows one
+    # Its keys are distinct, and it has only counts and packed rows, which are sums from zero.
+    is_summed: bool = False
 
     def take(self, positions: Array) -> Gradient:
         """The terms at `positions`, without copying a row."""
@@ -213,6 +222,10 @@ class Plan(Protocol):
 
 class ReadWriteLock(Protocol):
     """A store's lock. While it is held, the store's device is active."""
+
+    @property
+    def host(self) -> Any:
+        """The plain Lock within it, which knows of no device."""
 
     @property
     def reading(self) -> AbstractContextManager[None, None]: ...

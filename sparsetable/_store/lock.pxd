@@ -16,3 +16,7 @@ cdef class Lock:
     cdef int release_turn(self) except -1
     cdef int acquire_write(self) except -1
     cdef int release_write(self) except -1
+
+
+cdef int acquire_all(list locks, bint to_write) except -1
+cdef int release_all(list locks, bint to_write) except -1

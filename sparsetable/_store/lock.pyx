@@ -85,6 +85,10 @@ cdef class Lock:
         locks.add(weakref.ref(self, locks.discard))
 
     @property
+    def host(self):
+        return self
+
+    @property
     def reading(self):
         return hold(self, READING)
 
@@ -142,6 +146,44 @@ cdef class Lock:
 
 cdef inline Py_ssize_t own_reads(Lock lock) noexcept:
     return count(lock.holders.begin(), lock.holders.end(), <unsigned long>this_thread())
+
+
+cdef inline bint is_free(Lock lock, bint to_write) noexcept:
+    if lock.turns and lock.owner == <unsigned long>this_thread():
+        return not (to_write and lock.readers)
+    return not (lock.turns or lock.readers) if to_write else not lock.exclusions or own_reads(lock)
+
+
+cdef inline int acquire(Lock lock, bint to_write) except -1:
+    return lock.acquire_write() if to_write else lock.acquire_read()
+
+
+cdef inline int release(Lock lock, bint to_write) except -1:
+    return lock.release_write() if to_write else lock.release_read()
+
+
+cdef int acquire_all(list locks, bint to_write) except -1:
+    """It holds none while it waits for one, so it cannot deadlock in whatever order others go."""
+    cdef Lock lock, awaited = None, busy
+    while True:
+        busy = None
+        for lock in locks:
+            if lock is not awaited and not is_free(lock, to_write):
+                busy = lock
+                break
+        if busy is None:
+            break
+        if awaited is not None:
+            release(awaited, to_write)
+        acquire(awaited := busy, to_write)
+    for lock in locks:
+        if lock is not awaited:
+            acquire(lock, to_write)
+
+
+cdef int release_all(list locks, bint to_write) except -1:
+    for lock in locks:
+        release(<Lock>lock, to_write)
 
 
 # Making a ticket can run the garbage collector, and so other threads: look at the lock afterwards.
@@ -240,6 +282,28 @@ cdef class Freeze:
     def __exit__(self, kind, error, traceback):
         self.is_held = False
         self.lock.release_turn()
+
+
+@cython.final
+cdef class writing_all:
+    """`writing` for each of some locks."""
+
+    cdef list locks
+
+    def __cinit__(self, list locks not None):
+        self.locks = locks
+
+    def __enter__(self):
+        defer()
+        try:
+            acquire_all(self.locks, True)
+        except BaseException:
+            resume()
+            raise
+
+    def __exit__(self, kind, error, traceback):
+        release_all(self.locks, True)
+        resume()
 
 
 cdef set live_locks():

@@ -29,6 +29,10 @@ class ShardedHistory(History):
         ids = self.lineage.ids | session.read_all("checkpoint_ids")[0]
         return Lineage(ids, shared_name=session.actors.spec.id)
 
+    def take_metadata(self, backend: Backend, metadata: Any) -> None:
+        _session_of(backend).read_all("inherit", self._lineage_of(backend).ids, metadata)
+        self.metadata = metadata
+
     def _write(self, backend: Backend, order: Order) -> Written:
         session = _session_of(backend)
         session.require_untorn()

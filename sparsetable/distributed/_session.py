@@ -17,7 +17,8 @@ from sparsetable._backend.config import TableConfig, as_optimizer, from_settings
 from sparsetable._backend.interface import Outcome
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._store.base import Chunk, Gradient, join_chunks
-from sparsetable._store.overflow import largest_finite, surely_fits
+from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.overflow import largest_finite
 from sparsetable._store.signals import handle_signals, uninterrupted
 from sparsetable.distributed._actors import Actors
 from sparsetable.distributed._calls import GRACE_SECONDS, Round, await_start, revive
@@ -231,7 +232,9 @@ class Session:
         rule, self.counters = next_rule(self.config, optimizer, self.counters.step, self.counters)
         ceiling = self.assumptions.ceiling
         largest *= self.actors.spec.trainers or _CONCURRENT_STEPS
-        return ceiling is not None and surely_fits(rule, self.config.layout, largest, *ceiling)
+        return ceiling is not None and kernels.surely_fits(
+            rule, self.config.layout, largest, *ceiling
+        )
 
     def step(
         self, gradients: Sequence[Gradient], optimizer: Optimizer | None, proven: bool

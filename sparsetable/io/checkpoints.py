@@ -4,9 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from sparsetable._backend.local import LocalBackend
-from sparsetable._checkpoint import bundle, history
+from sparsetable._checkpoint import bundle, collection, history
 from sparsetable._checkpoint.folder import Folder, PathLike
-from sparsetable._checkpoint.history import History
 from sparsetable._checkpoint.manifest import Manifest, blaming
 from sparsetable._checkpoint.reading import (
     check_indexes,
@@ -14,14 +13,16 @@ from sparsetable._checkpoint.reading import (
     settings_of,
     with_newest,
 )
+from sparsetable._checkpoint.saving import Lineage
 from sparsetable._store import get_device
 from sparsetable._store.base import Device
+from sparsetable.collection import Feature, TableCollection
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.table import SparseTable
 
 
 def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
-    """The SparseTable or EmbeddingTable in a checkpoint, with all its settings and state.
+    """The table or TableCollection in a checkpoint, with all its settings and state.
 
     A damaged, missing or foreign checkpoint raises CheckpointError, naming the file.
 
@@ -37,8 +38,22 @@ def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
     return with_newest(Folder.at(path), lambda manifest: _open(manifest, target, mmap))
 
 
-def _open(manifest: Manifest, device: Device, mmap: bool) -> SparseTable:
-    config, past = settings_of(manifest)[0], History()
+def _open(manifest: Manifest, device: Device, mmap: bool) -> Any:
+    if manifest.settings.get("kind") != collection.KIND:
+        table = _empty(manifest, device, mmap)
+        table._history.load(table._backend, manifest, mmap)
+        return table
+    tables = {name: _empty(table, device, mmap) for name, table in manifest.tables.items()}
+    with blaming(manifest.path):
+        features = {name: Feature(**each) for name, each in manifest.settings["features"].items()}
+        result = TableCollection(tables, features)
+    members = {name: (table._backend, table._history) for name, table in tables.items()}
+    result._history.load(members, manifest, mmap)
+    return result
+
+
+def _empty(manifest: Manifest, device: Device, mmap: bool) -> SparseTable:
+    config = settings_of(manifest)[0]
     with blaming(manifest.path):
         backend = LocalBackend(config, device)
     kind = SparseTable if config.init is None else EmbeddingTable
@@ -49,21 +64,24 @@ def _open(manifest: Manifest, device: Device, mmap: bool) -> SparseTable:
         ForkingPickler.register(kind, _for_another_process)
     else:
         check_indexes(manifest)  # it is rebuilt, but damage to any file is worth knowing of
-    past.load(backend, manifest, mmap)
-    return kind.from_backend(backend, past)
+    return kind.from_backend(backend)
 
 
 def _for_another_process(table: SparseTable) -> Any:
     """A worker maps the same files, and so shares their pages, unless a save has removed them."""
     past, config = table._history, table._backend.config
-    if past.mapped is None or past.source is None or not past.mapped.has_its_files():
+    if past.mapped is None or not past.mapped.has_its_files():
         return table.__reduce_ex__(4)
-    return _map_again, (past.mapped, past.source.folder, config.missing, table.metadata)
+    folder = past.source and past.source.folder  # a collection's table has none
+    return _map_again, (past.mapped, folder, config.missing, table.metadata)
 
 
-def _map_again(manifest: Manifest, folder: Folder, missing: str, metadata: Any) -> SparseTable:
+def _map_again(manifest: Manifest, folder: Folder | None, missing: str, metadata: Any) -> Any:
     table = _open(manifest, get_device("cpu"), mmap=True)
-    table._history.came_from(table._backend, replace(manifest, folder=folder))
+    if folder is None:
+        table._history.source, table._history.lineage = None, Lineage()
+    else:
+        table._history.came_from(table._backend, replace(manifest, folder=folder))
     table._backend.configure(missing=missing)
     table.metadata = metadata
     return table
@@ -103,6 +121,8 @@ def _summary(manifest: Manifest) -> dict[str, Any]:
             **manifest.settings,
             "metadata": manifest.metadata,
             "tables": tables,
+            "deltas": max((table["deltas"] for table in tables.values()), default=0),
+            "mappable": all(table["mappable"] for table in tables.values()),
             "bytes": sum(file.size for file in manifest.files()),
         }
     newest = manifest.saves[-1]

@@ -10,10 +10,19 @@ if find_spec("torch") is None:
 from sparsetable.torch import _following, _wrappers
 from sparsetable.torch._planner import LoadPlanner
 from sparsetable.torch.checkpoints import load, save
+from sparsetable.torch.collection import EmbeddingBagCollection
 from sparsetable.torch.modules import Embedding, EmbeddingBag
 from sparsetable.torch.optimizer import SparseOptimizer
 
-__all__ = ["Embedding", "EmbeddingBag", "LoadPlanner", "SparseOptimizer", "load", "save"]
+__all__ = [
+    "Embedding",
+    "EmbeddingBag",
+    "EmbeddingBagCollection",
+    "LoadPlanner",
+    "SparseOptimizer",
+    "load",
+    "save",
+]
 
 _following.install_hooks()
 _wrappers.install_hooks()

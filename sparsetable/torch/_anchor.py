@@ -10,9 +10,10 @@ from __future__ import annotations
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
+from operator import attrgetter
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,6 +32,7 @@ from sparsetable.torch._training import RuleSource, Training
 _AUTOGRADS_GRAD: Any = Tensor.grad  # the attribute that Anchor.grad hides from Python
 _TENSORS_DATA: Any = Tensor.data
 _NUMBERS = count()
+_REPLICAS = attrgetter("replicas")
 ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by their handles' values
 
 
@@ -210,7 +212,7 @@ class Anchor(nn.Parameter):
     def receive(self, term: Gradient) -> Tensor | None:
         """Take a term, in a backward pass. Returns what to give autograd as this one's gradient."""
         if self.replicas is None and _private.is_plain_backward():
-            _private.after_backward(partial(self._keep, term))
+            _private.after_backward(partial(_keep_all, (self,), (term,)))
             return None  # nothing waits for it, and adding it up would slow a small batch
         _private.after_backward(partial(self._keep_if_added, term, *self._autograds_grad()))
         if self.replicas is not None:
@@ -232,10 +234,9 @@ class Anchor(nn.Parameter):
         """If autograd added nothing, this is torch.autograd.grad, which keeps no gradient."""
         now = self._autograds_grad()
         if now[0] is not seen or now[1] != writes:
-            self._keep(term)
+            self.keep(term)
 
-    @uncompiled
-    def _keep(self, term: Gradient) -> None:
+    def keep(self, term: Gradient) -> None:
         self.training.note_gradient(self)
         if self._hooks or self._after_hooks:
             self._unhooked = self._with(self._unhooked, term)
@@ -262,6 +263,23 @@ class Anchor(nn.Parameter):
             return Pending(self.table._backend.device, term)
         pending.add(term)
         return pending
+
+
+def receive_all(
+    anchors: Sequence[Anchor], terms: Sequence[Gradient], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """`Anchor.receive` for each that wants its term, with one callback if none needs more."""
+    if all(wanted) and _private.is_plain_backward() and not any(map(_REPLICAS, anchors)):
+        _private.after_backward(partial(_keep_all, anchors, terms))
+        return [None] * len(anchors)
+    each = zip(anchors, terms, wanted, strict=True)
+    return [anchor.receive(term) if is_wanted else None for anchor, term, is_wanted in each]
+
+
+@uncompiled
+def _keep_all(anchors: Sequence[Anchor], terms: Sequence[Gradient]) -> None:
+    for anchor, term in zip(anchors, terms, strict=True):
+        anchor.keep(term)
 
 
 def all_of(table: EmbeddingTable) -> list[Anchor]:

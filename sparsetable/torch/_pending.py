@@ -44,8 +44,11 @@ class Pending:
     def summed(self) -> Gradient:
         """One row and count for each key, in order of first appearance. They may be changed."""
         if not self.is_summed:
-            with active(self.device):
-                self._terms = [self.device.reduce_by_key(self.joined())]
+            if (term := self.joined()).is_summed:  # what is known of its rows may not last
+                self._terms = [Gradient(term.keys, term.rows, counts=term.counts)]
+            else:
+                with active(self.device):
+                    self._terms = [self.device.reduce_by_key(term)]
             self.is_summed, self._later = True, 0
         return self._terms[0]
 

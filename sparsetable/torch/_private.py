@@ -48,6 +48,11 @@ def writes_to(tensor: Tensor) -> int:
     return tensor._version
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Its live dict of them. Going through the attribute would double the time of one sample."""
+    return module._parameters
+
+
 def running_ddp() -> DistributedDataParallel | None:
     """The wrapper whose forward is running, even if that was called without its hooks."""
     return DistributedDataParallel._active_ddp_module

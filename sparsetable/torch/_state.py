@@ -119,7 +119,7 @@ def restore(table: EmbeddingTable, snapshots: Sequence[Snapshot], metadata: Any)
     outcome = backend.restore(*snapshots, **own, **({} if is_alike else {"optimizer": rule}))
     if rule is not None:
         backend.configure(optimizer=rule)  # whoever holds it still controls the table
-    table.metadata = metadata
+    table._history.take_metadata(backend, metadata)
     table.report(outcome)
     return is_alike and not own.keys() & {"admit_after", "max_rows"}
 

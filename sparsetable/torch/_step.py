@@ -1,9 +1,13 @@
 """One step of several tables, for SparseOptimizer and for torch's optimizers."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
+from sparsetable._backend.interface import Backend, Outcome
+from sparsetable._backend.joint import JointStep, Request, commit_all, prepare_all
+from sparsetable._checks import reworded
+from sparsetable._store import CPU
 from sparsetable._store.base import Gradient
 from sparsetable._store.signals import uninterrupted
 from sparsetable.optim import Optimizer
@@ -20,8 +24,8 @@ class Update(NamedTuple):
     anchors: list[Anchor]  # of that table
     rule: Optimizer | None  # None: the table's own
 
-    def note(self) -> str:
-        return f"The table is {f'that of {self.name}' if self.name else self.anchors[0].table}."
+    def blame(self, error: Exception) -> Exception:
+        return reworded(error, f"in {self.name or self.anchors[0].table}")
 
 
 def has_step(anchor: Anchor) -> bool:
@@ -38,31 +42,61 @@ def take_step(
 
     `ranks` are the replicas over which these gradients were averaged.
     """
-    if len(updates) == 1 and dense is None and not ranks:
-        (update,) = updates
-        if not update.anchors[0].table._backend.config.returns_evicted:
-            _commit(update, _gradient(update), None, ranks)  # which is whole or absent by itself
-            return
-    steps = [(u, gradient := _gradient(u), _prepare(u, gradient)) for u in updates]
-    evictions = []
+    backends = [update.anchors[0].table._backend for update in updates]
+    gradients, rules = [_gradient(update) for update in updates], [u.rule for u in updates]
+    request = Request(backends, gradients, rules, lambda n, error: updates[n].blame(error))
+    outcomes: dict[int, Outcome] = {}
     try:
-        with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
-            if dense is not None:
-                dense()  # first, since it cannot be checked beforehand
-            for replicas in ranks:
-                replicas.wait()
-            for update, gradient, step in steps:
-                outcome = _commit(update, gradient, step, ranks)
-                if outcome.evicted is not None:
-                    evictions.append((update.anchors[0].table, outcome))
+        with _on_torchs_streams(backends):
+            is_alone = len(updates) == 1 and dense is None and not ranks
+            step = None if is_alone else prepare_all(request)
+            with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
+                if step is None:  # its update is a check of its own
+                    if (outcome := _update(updates[0], gradients[0])).evicted is not None:
+                        outcomes[0] = outcome
+                else:
+                    _take(updates, step, outcomes, ranks, dense)
+                for update in updates:
+                    for anchor in update.anchors:
+                        anchor.pending = None
+                        anchor.training.progress.steps += 1
         for replicas in ranks:
             replicas.wait()
             replicas.is_training = False
     finally:
-        if evictions:
+        if outcomes:
             with ExitStack() as stack:  # which runs them all, whatever one raises
-                for table, outcome in reversed(evictions):
-                    stack.callback(table.report, outcome)
+                for number in sorted(outcomes, reverse=True):
+                    stack.callback(updates[number].anchors[0].table.report, outcomes[number])
+
+
+def _take(
+    updates: list[Update],
+    step: JointStep,
+    outcomes: dict[int, Outcome],
+    ranks: list[Replicas],
+    dense: Callable[[], Any] | None,
+) -> None:
+    if dense is not None:
+        dense()  # first, since it cannot be checked beforehand
+    backends, gradients, rules, _ = step.request
+    for replicas in ranks:
+        replicas.wait()
+        for number in step.others:
+            if backends[number].is_shared and updates[number].anchors[0].replicas is replicas:
+                # Every rank has checked the whole gradient, and sends a part of it.
+                gradients[number] = replicas.share(backends[number], gradients[number])
+                step.others[number] = backends[number].prepare(gradients[number], rules[number])
+    commit_all(step, outcomes)
+
+
+def _on_torchs_streams(backends: list[Backend]) -> AbstractContextManager[Any]:
+    if not (gpus := {backend.device for backend in backends} - {CPU}):
+        return active(CPU)
+    with ExitStack() as stack:
+        for device in gpus:
+            stack.enter_context(active(device))
+        return stack.pop_all()
 
 
 def _gradient(update: Update) -> Gradient:
@@ -78,32 +112,8 @@ def _gradient(update: Update) -> Gradient:
         return Gradient.concatenate(terms, backend.device) if terms else no_gradient(backend)
 
 
-def _prepare(update: Update, gradient: Gradient) -> Any:
-    backend = update.anchors[0].table._backend
+def _update(update: Update, gradient: Gradient) -> Outcome:
     try:
-        with active(backend.device):
-            return backend.prepare(gradient, update.rule)
+        return update.anchors[0].table._backend.update(gradient, update.rule)
     except (FloatingPointError, MemoryError) as error:
-        error.add_note(update.note())
-        raise
-
-
-def _commit(update: Update, gradient: Gradient, step: Any, ranks: list[Replicas]) -> Any:
-    first = update.anchors[0]
-    backend = first.table._backend
-    if ranks and backend.is_shared and first.replicas in ranks:
-        # Every rank has checked the whole gradient, and sends a part of it.
-        gradient, step = first.replicas.share(backend, gradient), None
-    # Taken first, so that no interrupt can leave a gradient that has been applied.
-    taken = [(anchor, anchor.pending) for anchor in update.anchors]
-    try:
-        for anchor in update.anchors:
-            anchor.pending = None
-            anchor.training.progress.steps += 1
-        with active(backend.device):
-            return backend.update(gradient, update.rule) if step is None else backend.commit(step)
-    except (FloatingPointError, MemoryError) as error:
-        for anchor, pending in taken:
-            anchor.pending = pending
-        error.add_note(update.note())
-        raise
+        raise update.blame(error) from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -15,6 +15,7 @@ from sparsetable._arrays import as_tensor
 from sparsetable._checks import instance_of, one_of
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
+from sparsetable.table import SparseTable
 from sparsetable.torch import _functions, _operators, _state, _state_dicts
 from sparsetable.torch._anchor import Anchor, all_of, first_value
 from sparsetable.torch._bridge import active, to_keys, uncompiled
@@ -247,31 +248,40 @@ class EmbeddingBag(TableModule):
                 raise ValueError("a nested input must be contiguous, and takes no offsets")
             input, offsets, has_last = input.values(), input.offsets(), True
             weights = weights.values() if _is_jagged(weights) else weights
-        anchor, bags = self._parameters["anchor"], (input, offsets, has_last, self.mode, weights)
-        learns = isinstance(weights, Tensor) and weights.requires_grad and torch.is_grad_enabled()
-        if is_dynamo_compiling() and all(
-            each is None or isinstance(each, Tensor) for each in (input, offsets, weights)
-        ):
-            return _operators.pool(*_operands(anchor), *bags, learns)[0]  # type: ignore[no-any-return]
-        return _pool(anchor, bags, weights if learns else None)
+        return pool_bags(self._parameters["anchor"], input, offsets, has_last, self.mode, weights)
+
+
+def pool_bags(
+    anchor: Anchor, input: Any, offsets: Any, has_last: bool, mode: str, weights: Any
+) -> Tensor:
+    bags = input, offsets, has_last, mode, weights
+    learns = isinstance(weights, Tensor) and weights.requires_grad and torch.is_grad_enabled()
+    if is_dynamo_compiling() and all(
+        each is None or isinstance(each, Tensor) for each in (input, offsets, weights)
+    ):
+        return _operators.pool(*_operands(anchor), *bags, learns)[0]  # type: ignore[no-any-return]
+    return _pool(anchor, bags, weights if learns else None)
 
 
 def _operands(anchor: Anchor) -> tuple[Any, ...]:
-    is_learning = torch.is_grad_enabled() and anchor.requires_grad
-    return anchor, anchor.handle, anchor.row_shape, is_learning
+    learns = torch.is_grad_enabled() and anchor.requires_grad
+    return anchor, anchor.handle, anchor.row_shape, learns
 
 
-def _is_learning(anchor: Anchor, input: Any) -> bool:
+def is_learning(anchors: Sequence[Anchor], input: Any) -> bool:
     """Check an eager call, and tell whether it must prepare for a backward pass."""
     if is_jit_tracing() or (has_torch_function_unary(input) and _is_traced(input)):
         _operators.refuse_export()
-    if type(anchor) is not Anchor:
-        raise TypeError("a table's parameter cannot be replaced, as by torch.func or FSDP")
-    if anchor.lineage is not None or anchor.exported is not None:
-        anchor.check()
-    if is_learning := torch.is_grad_enabled() and anchor.requires_grad:
-        note_forward()
-    return is_learning
+    for anchor in anchors:
+        if type(anchor) is not Anchor:
+            raise TypeError("a table's parameter cannot be replaced, as by torch.func or FSDP")
+        if anchor.lineage is not None or anchor.exported is not None:
+            anchor.check()
+    for anchor in anchors if torch.is_grad_enabled() else ():
+        if anchor.requires_grad:
+            note_forward()
+            return True
+    return False
 
 
 def _is_traced(input: Any) -> bool:
@@ -280,25 +290,25 @@ def _is_traced(input: Any) -> bool:
 
 @uncompiled
 def _lookup(anchor: Anchor, input: Any) -> Tensor:
-    is_learning, backend = _is_learning(anchor, input), anchor.table._backend
+    learns, backend = is_learning((anchor,), input), anchor.table._backend
     with active(device := backend.device):
         keys = to_keys(input, device)
-        if is_learning:
-            return _as_result(anchor, _functions.learning_lookup(anchor, backend, keys))
-        return _as_result(anchor, _functions.lookup(backend, keys))
+        if learns:
+            return as_result(anchor, _functions.learning_lookup(anchor, backend, keys))
+        return as_result(anchor, _functions.lookup(backend, keys))
 
 
 @uncompiled
 def _pool(anchor: Anchor, arguments: tuple[Any, ...], learned: Tensor | None) -> Tensor:
-    is_learning, backend = _is_learning(anchor, arguments[0]), anchor.table._backend
+    learns, backend = is_learning((anchor,), arguments[0]), anchor.table._backend
     with active(backend.device):
         bags = _functions.to_bags(backend, *arguments)
-        if is_learning or learned is not None:
-            return _as_result(anchor, _functions.learning_pool(anchor, learned, backend, bags))
-        return _as_result(anchor, _functions.pool(backend, bags)[0])
+        if learns or learned is not None:
+            return as_result(anchor, _functions.learning_pool(anchor, learned, backend, bags))
+        return as_result(anchor, _functions.pool(backend, bags)[0])
 
 
-def _as_result(anchor: Anchor, rows: Tensor) -> Tensor:
+def as_result(anchor: Anchor, rows: Tensor) -> Tensor:
     is_alike = rows.dtype is anchor.dtype and not anchor.rows_stay
     return rows if is_alike else rows.to(anchor.device, anchor.dtype)
 
@@ -323,6 +333,8 @@ def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable
             "give the width of a row and no number of rows, which grows by itself, as in "
             "Embedding(64); or an existing table="
         )
+    if isinstance(dim[0], SparseTable):  # its keys would be taken for a row's shape
+        raise TypeError("give an existing table by name, as in Embedding(table=table)")
     for name in _UNSUPPORTED:
         if settings.pop(name, None):
             raise TypeError(f"{name} is not supported; use the optimizer's weight_decay or Adagrad")

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 import ray
@@ -97,7 +98,8 @@ def test_a_shard_that_hangs_is_reported_and_replaced(saved, tmp_path):
         assert_lost(lambda: count(saved))
         assert_restored(saved, tmp_path)
     finally:
-        os.kill(process, signal.SIGKILL)
+        with suppress(ProcessLookupError):  # Ray may have killed it by now
+            os.kill(process, signal.SIGKILL)
 
 
 def test_a_call_may_outlast_the_timeout_while_the_shards_are_alive(new_sharded, tmp_path):

@@ -49,7 +49,9 @@ def test_a_state_dict_goes_between_local_and_sharded_models(new_sharded):
     local = fit(new_model(Embedding, st.EmbeddingTable(4, **ADAM)), range(3))
     table = new_sharded(4, optimizer=local[0].table.optimizer)
     sharded, back = new_model(Embedding, table), new_model(Embedding, st.EmbeddingTable(4))
+    local[0].table.metadata = {"epoch": 3}
     sharded.load_state_dict(local.state_dict())
+    assert new_sharded.connect(table.name).metadata == {"epoch": 3}
     twin = copy.deepcopy(sharded)
     back.load_state_dict(fit(sharded, range(3, 6)).state_dict())
     assert contents(twin[0].table) == contents(local[0].table)

@@ -9,7 +9,6 @@ from hypothesis import strategies as some
 
 import sparsetable as st
 from sparsetable._store import overflow
-from sparsetable._store.cpu.store import CpuStore
 from tests.helpers import contents, train
 
 
@@ -34,13 +33,14 @@ def test_a_step_after_extreme_betas_raises_rather_than_saturates(carry, tmp_path
     assert contents(table) == before
 
 
-def test_usual_betas_need_no_trial(monkeypatch):
-    monkeypatch.setattr(CpuStore, "_try", lambda *_: pytest.fail("it tried the step first"))
+def test_usual_betas_need_no_trial():
     table = st.EmbeddingTable(4, optimizer=st.optim.Adam(0.01), dtype="float16")
     for betas in (0.9, 0.999), (0.85, 0.999), (0.95, 0.98), (0, 0.9):
         table.optimizer.betas = betas
         train(table, 2)
-    assert table.step == 8
+    assert (table.step, table._backend.store.trials) == (8, 0)
+    table.optimizer.betas = 0.9, 0
+    assert train(table, 1)._backend.store.trials == 1
 
 
 BETAS = some.sampled_from([0, 0.011, 0.1, 0.5, 0.9, 0.99, 0.999, 0.99998])
@@ -55,4 +55,4 @@ def test_tame_betas_in_any_order_keep_the_ratio_within_its_bound(history):
         table.optimizer.betas = betas
         table.update([1], 10 ** rng.uniform(-9, 9, (1, 256)) * (rng.random(256) < 0.2))
         mean, square = table.state(1).values()
-        assert (abs(mean) <= overflow._TAME_RATIO * np.sqrt(square) + 1e-15).all()
+        assert (abs(mean) <= overflow.TAME_RATIO * np.sqrt(square) + 1e-15).all()

@@ -190,13 +190,25 @@ def test_the_checkpoint_of_another_model_changes_nothing(tmp_path, name, module,
     assert torch.equal(model.large(KEYS), before)
 
 
+def test_a_models_deltas_can_be_compacted(tmp_path):
+    model, optimizer = new_run()
+    model.tied.table.insert(range(1000))
+    save(tmp_path, model, optimizer)
+    model.tied.table.erase([5])
+    save(tmp_path, model, optimizer, incremental=True)
+    assert st.io.info(tmp_path)["deltas"]
+    st.io.compact(tmp_path)
+    assert not st.io.verify(tmp_path)["deltas"]
+    load(tmp_path, *(resumed := new_run()))
+    torch.testing.assert_close(resumed[0].state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_each_kind_of_folder_names_the_way_to_open_it(tmp_path):
     model, optimizer = new_run()
     save(tmp_path / "model", model)
     model.tied.table.save(tmp_path / "table")
     for call, message in [
         (lambda: st.load(tmp_path / "model"), "sparsetable.torch.load"),
-        (lambda: st.io.compact(tmp_path / "model"), "sparsetable.torch.load"),
         (lambda: load(tmp_path / "table", model), "sparsetable.load"),
         (lambda: load(tmp_path / "model", model, optimizer), "holds no optimizer"),
         (lambda: save(tmp_path / "table", model), "overwrite=True"),

@@ -48,6 +48,16 @@ def test_a_file_as_people_save_it_gives_the_same_result(run, tmp_path):
     assert re.search("sparsetable +AUC 1.0000 .* 8 rows", output)  # a blank is not "NA"
 
 
+def test_the_values_of_a_list_have_a_row_each(run, tmp_path):
+    cells = ["drama|comedy", " comedy | drama|", "horror", "", "comedy", "horror|drama"]
+    lines = [f"{int('comedy' in cell)},{cell}\n" for cell in cells] * 50
+    (tmp_path / "films").write_text("clicked,genres\n" + "".join(lines))
+    output = run(tmp_path / "films", "--list", "genres", "--epochs", 20)
+    assert re.search("sparsetable +AUC 1.0000 .* 3 rows", output)
+    with pytest.raises(SystemExit, match="--list 'genre' is none of its columns"):
+        run(tmp_path / "films", "--list", "genre")
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

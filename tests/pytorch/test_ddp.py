@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import sparsetable as st
 from sparsetable.torch import Embedding, EmbeddingBag, LoadPlanner, SparseOptimizer, load, save
+from tests.collections.test_pytorch import Twin, models, tensors
 from tests.pytorch.ranks import on_two_ranks
 from tests.pytorch.test_dcp import new_run
 from tests.pytorch.twins import KEYS, draw, fit, new_net, with_optimizer
@@ -22,6 +23,8 @@ HABITS = ["aside", "accumulate", "no_sync", "clip", "scaler", "unused", "bucket_
 HABITS += ["aside, clip rows", "boxed, clip", "boxed, scaler", "hook", "static", "inner", "early"]
 HABITS += ["no hooks, clip", "copied, clip", "whole graph, clip", "rows_device"]
 HABITS += [f"follow, {each}" for each in ("clip", "no_sync", "scaler", "unused", "aside", "static")]
+COLLECTION_HABITS = ["plain", "own, clip", "no_sync, clip", "frozen", "unused", "static"]
+COLLECTION_HABITS += ["compiled", "weights"]
 
 
 class Model(nn.Module):
@@ -92,6 +95,42 @@ def train(habit, rank=None):
     return model
 
 
+def train_collection(habit, rank=None, dense=False):
+    """The rows and the head. With `dense`, the tables are torch's."""
+    torch.manual_seed(0)
+    model, twin = models(optimizer=st.optim.SGD(0.1) if "own" in habit else None)
+    model = run = twin if dense else model
+    if rank == 1:
+        model[0].tables["item"][3] = 9  # rank 0's tables must replace these
+    if "frozen" in habit:
+        (model[0].rows["city"] if dense else model[0].table_city).requires_grad_(False)
+    if rank is not None:
+        options = {"find_unused_parameters": "unused" in habit, "static_graph": "static" in habit}
+        run = DistributedDataParallel(model, **options)
+        run = torch.compile(run, backend="eager") if "compiled" in habit else run
+    optimizer = torch.optim.SGD(run.parameters(), 0.1)
+    optimizer = SparseOptimizer(run, dense=optimizer) if "own" in habit and not dense else optimizer
+    for step, split in enumerate(SPLITS):
+        optimizer.zero_grad()
+        start, stop = (0, 8) if rank is None else [(0, split), (split, 8)][rank]
+        for part in range(3 if "no_sync" in habit else 1):
+            batch = {}
+            for name, (keys, offsets, weights) in tensors(step + 10 * part).items():
+                own = slice(offsets[start], offsets[stop])
+                weights = weights if weights is None else weights[own]
+                if weights is not None and "weights" in habit:
+                    weights.requires_grad_()
+                batch[name] = keys[own], offsets[start : stop + 1] - offsets[start], weights
+            is_quiet = "no_sync" in habit and rank is not None and part < 2
+            with run.no_sync() if is_quiet else contextlib.nullcontext():
+                ((run(batch) - 1).square().sum() / (80 if rank is None else 40)).backward()
+        if "clip" in habit:
+            nn.utils.clip_grad_norm_(run.parameters(), 0.1)
+        optimizer.step()
+    rows = twin[0].rows if dense else Twin(model[0]).rows
+    return dict(rows.state_dict()) | model[1].state_dict()
+
+
 def refusal(action):
     try:
         action()
@@ -159,6 +198,7 @@ def alone_afterwards(rank):
 
 def work(rank, folder):
     results = {habit: train(habit, rank).state_dict() for habit in HABITS}
+    results |= {("collection", each): train_collection(each, rank) for each in COLLECTION_HABITS}
     for own_rule in False, True:
         results["resumed", own_rule] = resumed(rank, folder / f"dcp {own_rule}", own_rule)
     results["saved"] = saved_and_loaded(rank, folder / "saved")
@@ -195,6 +235,13 @@ def test_a_rank_may_go_on_alone_with_the_inner_model(ranks):
 def test_ranks_equal_each_other_and_one_process(ranks, habit):
     torch.testing.assert_close(ranks[0][habit], ranks[1][habit], rtol=0, atol=0)
     torch.testing.assert_close(ranks[0][habit], train(habit).state_dict(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("habit", COLLECTION_HABITS)
+def test_a_collections_ranks_equal_each_other_and_dense_tables(ranks, habit):
+    first, second = (results["collection", habit] for results in ranks)
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+    torch.testing.assert_close(first, train_collection(habit, dense=True))
 
 
 @pytest.mark.parametrize(

@@ -377,9 +377,8 @@ def test_a_bad_gradient_in_one_table_moves_nothing(bad):
     model, optimizer = with_optimizer(nn.ModuleDict({"good": new_net(), "bad": new_net()}))
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     (loss_of(model.good, KEYS) + model.bad.layer(KEYS[:1]).sum() * bad).backward()
-    with pytest.raises(FloatingPointError, match="key 0") as raised:
+    with pytest.raises(FloatingPointError, match=r"'bad\.layer'.*key 0"):
         optimizer.step()
-    assert "'bad.layer'" in raised.value.__notes__[0]
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
     model.bad.layer.anchor.grad.nan_to_num_(0, 0)

@@ -58,7 +58,7 @@ cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* outer, tuple inner, cnp.dtype
     cdef cnp.npy_intp shape[MAX_AXES]
     cdef double estimate = dtype.itemsize
     cdef int axis, axes = ndim + len(inner)
-    cdef Lease memory = None
+    cdef Block memory = None
     cdef cnp.ndarray array
     cdef char* data = NULL
     if axes > MAX_AXES:
@@ -67,7 +67,7 @@ cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* outer, tuple inner, cnp.dtype
         shape[axis] = outer[axis] if axis < ndim else inner[axis - ndim]
         estimate *= shape[axis]
     if 16384 <= estimate < 1e15:
-        memory = lease(<Py_ssize_t>estimate)
+        memory = take_block(<Py_ssize_t>estimate)
         data = memory.data
     Py_INCREF(dtype)  # the next call steals a reference
     array = PyArray_NewFromDescr(
@@ -84,6 +84,17 @@ cdef inline cnp.ndarray new_like(cnp.ndarray keys, tuple inner, cnp.dtype dtype)
 
 cdef inline cnp.ndarray new_rows(cnp.npy_intp count, tuple inner, cnp.dtype dtype):
     return new_array(1, &count, inner, dtype)
+
+
+cdef cnp.ndarray view_of(owner, void* data, cnp.npy_intp rows, cnp.npy_intp width, cnp.dtype dtype):
+    """An array over some of `owner`'s memory; flat if `width` is -1. It is quicker than a slice."""
+    cdef cnp.npy_intp[2] shape = [rows, width]
+    Py_INCREF(dtype)
+    cdef cnp.ndarray array = PyArray_NewFromDescr(
+        cnp.ndarray, dtype, 1 + (width >= 0), shape, NULL, data, cnp.NPY_ARRAY_WRITEABLE, NULL
+    )
+    cnp.set_array_base(array, owner)
+    return array
 
 
 def empty(tuple shape, dtype):
@@ -110,6 +121,14 @@ cdef cnp.ndarray new_scratch(Scratch* scratch, Py_ssize_t share, int threads):
 
 cdef inline char* share_of(Scratch scratch, int thread) noexcept nogil:
     return scratch.data + thread * scratch.share
+
+
+cdef void run_without_gil(
+    Task task, void* job, Py_ssize_t tasks, int threads, Py_ssize_t work
+) noexcept:
+    cdef PyThreadState* state = release_gil(work)
+    run(task, job, tasks, threads)
+    restore_gil(state)
 
 
 cdef inline void* bump_allocate(char** memory, Py_ssize_t size) noexcept nogil:

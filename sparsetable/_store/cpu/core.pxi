@@ -3,10 +3,11 @@
 #
 # Uses: arrays, rows/row, rows/magnitude, index/buckets, index/growth, index/build, table,
 #   rows/first_values, reading/read, reading/pool, grouping/group, grouping/sum, writing/write,
-#   writing/update, writing/erase
+#   writing/update, writing/overflow, writing/erase
 
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
+cdef str OVERFLOW = base.OVERFLOW_MESSAGE
 STATE_NUMBERS = (STATE, STATE + 1)
 
 
@@ -22,28 +23,71 @@ cdef enum Kind:
     ERASING
 
 
+cdef struct Change:
+    # What a write does to a table, without the GIL.
+    Kind kind
+    uint64_t tick
+    Write write
+    Update update
+    Extremes extremes
+
+
+cdef void apply_change(Change* change) noexcept nogil:
+    cdef Table* table = change.write.table
+    cdef Groups* groups = change.write.groups
+    cdef bint is_step = change.kind == UPDATING and change.update.formula != ADD
+    cdef Table view
+    table.step, table.tick = table.step + is_step, change.tick
+    add_new_keys(&change.write)
+    if change.kind == SETTING:
+        run(set_task, &change.write, groups.parts, groups.threads)
+        return
+    view = table[0]
+    # A step shows in its rows' usage, so it is spared a cache miss for each one's CHANGED.
+    if is_step and view.columns[USAGE].stride:
+        view.columns[CHANGED].stride = 0
+    change.update.table = &view
+    change.extremes = run_update(&change.update)
+    change.extremes.value *= 1.01  # rounding to half precision may add a part in 128
+
+
 @cython.final
 cdef class Plan:
     """A write's grouped keys and working memory, good while the table is at `revision`."""
 
-    cdef Kind kind
-    cdef Batch batch
-    cdef Write write
-    cdef Update update
+    cdef Change change
     cdef Erase erase
-    cdef object inputs  # the arrays that those three point into
-    cdef readonly object result
+    cdef GroupedKeys batch
+    cdef cnp.ndarray keys, sources, counts
+    cdef object inputs  # the other arrays that the jobs point into
     cdef Matrix others[COLUMNS]  # what a put writes beside the values
-    cdef cnp.ndarray keys, slots  # of a put
-    cdef double largest  # of the rows that it sets
-    cdef uint64_t tick
+    cdef cnp.ndarray slots  # of a put
+    cdef double largest  # of a step's terms
+    cdef bint is_summed
     cdef Py_ssize_t revision
+    cdef readonly object result
     cdef readonly Py_ssize_t size
 
-    @property
-    def most(self):
-        """No key appears more often than this."""
-        return self.batch.most
+
+cdef Plan new_plan(Kind kind, cnp.ndarray keys, cnp.ndarray counts, uint64_t tick):
+    cdef Plan plan = Plan.__new__(Plan)
+    plan.change.kind, plan.change.tick, plan.keys, plan.counts = kind, tick, keys, counts
+    return plan
+
+
+cdef Plan new_step(gradient, rule, uint64_t tick=0):
+    """With no rule, it adds the terms. Nothing here needs a table's lock."""
+    keys, rows, sources, weights, counts, top, is_summed = <tuple>gradient
+    cdef Plan plan = new_plan(UPDATING, keys, counts, tick)
+    rows = as_matrix(rows)
+    plan.sources, plan.inputs, plan.is_summed = sources, (rows, weights), is_summed
+    set_rule(&plan.change.update, rule)
+    plan.change.update.terms = terms_of(rows, weights)
+    if rule is not None:
+        plan.largest = largest(rows) if top is None else top
+        if top is None and weights is not None:
+            plan.largest *= largest(weights.reshape(1, -1))
+    return plan
 
 
 cdef class Core:
@@ -52,7 +96,8 @@ cdef class Core:
     cdef list buffers
     cdef tuple shape
     cdef cnp.dtype read_dtype
-    cdef Py_ssize_t revision  # grows with whatever makes a plan useless
+    cdef readonly Py_ssize_t trials  # steps that were tried first, for want of a proof
+    cdef readonly Py_ssize_t revision  # grows with whatever makes a plan useless
     cdef public Py_ssize_t created
     cdef readonly bint is_borrowed
     cdef public Lock lock
@@ -130,8 +175,8 @@ cdef class Core:
     cdef inline int64_t slot_of(self, int64_t key) noexcept:
         cdef uint64_t hash = hash_of(self.table.index.seed, key)
         cdef int64_t slot
-        look(locate(&self.table.index, hash), hash, self.table.size, &slot)
-        return slot
+        look(locate(&self.table.index, hash), hash, &slot)
+        return slot if slot < self.table.size else -1
 
     def contains(self, int64_t key):
         self.lock.acquire_read()
@@ -167,8 +212,9 @@ cdef class Core:
         job.read = Read(
             table=&self.table, keys=integers_of(keys), n=cnp.PyArray_SIZE(keys),
             chunk=chunk_for(self.table.row.nbytes), missing=MISSING[missing], slots=NULL,
-            found=NULL, rows=<char*>data_of(out), lacking=False,
+            found=NULL, rows=NULL, lacking=False,
         )
+        job.out = Matrix(<char*>data_of(out), read_row(&self.table).nbytes)
         job.offsets, job.weights = integers_of(offsets), data_of(weights)
         job.pooling, job.winners = POOLINGS[mode], integers_of(winners)
         cdef Py_ssize_t work = work_for(&self.table, job.read.n + job.bags)
@@ -188,20 +234,36 @@ cdef class Core:
                 "table.copy() gives one that can be changed"
             )
 
-    cdef Plan new_plan(self, Kind kind, keys, sources, counts, uint64_t tick):
-        """The caller holds the lock."""
-        self.require_writable()
-        cdef Plan plan = Plan.__new__(Plan)
-        cdef Py_ssize_t row_bytes = LINE if kind == ERASING else widened(self.table.row).nbytes
-        plan.batch = group(&self.table, keys, sources, counts, row_bytes)
-        plan.kind, plan.tick, plan.revision = kind, tick, self.revision
-        plan.size = self.table.size + plan.batch.job.absent
-        plan.write = Write(
-            table=&self.table, groups=&plan.batch.job, values=Matrix(NULL, 0), is_new=NULL
+    cdef int begin(self, Plan plan, bint is_parallel) except -1:
+        """Give a plan the memory to group its keys in this table."""
+        if self.is_borrowed:
+            self.require_writable()
+        cdef Py_ssize_t nbytes = widened(self.table.row).nbytes
+        plan.batch = new_batch(
+            &self.table, plan.keys, plan.sources, plan.counts,
+            LINE if plan.change.kind == ERASING else nbytes, is_parallel, NULL, 0, plan.is_summed,
         )
-        return plan
+        plan.change.write.table, plan.change.write.groups = &self.table, &plan.batch.job
+        plan.revision = self.revision
+
+    cdef int check_update(self, Plan plan) except -1:
+        """Allocate for a grouped step, and raise if it would overflow."""
+        cdef Update* job = &plan.change.update
+        cdef double top = plan.largest * plan.batch.most_repeats()
+        allocate_update(job, &self.table, plan.batch)
+        if job.formula == ADD or fits(job, self.table.row, top, self.value_bound, self.state_bound):
+            return 0
+        cdef Update trial = job[0]
+        trial.limit = largest_finite(self.table.row.element)
+        cdef PyThreadState* state = release_gil(plan.batch.job.work)
+        cdef Py_ssize_t culprit = run_update(&trial).culprit
+        restore_gil(state)
+        self.trials += 1
+        if culprit < plan.batch.job.n:
+            raise FloatingPointError(OVERFLOW.format(integers_of(plan.keys)[culprit]))
 
     cdef int make_room(self, Plan plan) except -1:
+        plan.size = self.table.size + plan.batch.job.absent
         if plan.size > self.capacity:
             # Growing is cheap, so little is kept spare.
             spare = min(plan.size, (128 << 10) // work_for(&self.table, 1))
@@ -210,85 +272,62 @@ cdef class Core:
             self.grow_index(plan.size)
         plan.revision = self.revision
 
-    def plan_write(self, cnp.ndarray keys not None, rows, counts=None, uint64_t tick=0):
-        cdef Plan plan
-        cdef double top = 0
-        if rows is not None:
-            rows = as_matrix(rows)
-            top = largest(rows) if self.table.learns else 0
+    cdef void note_write(self, Plan plan) noexcept:
+        self.value_bound = max(self.value_bound, plan.change.extremes.value)
+        self.state_bound = max(self.state_bound, plan.change.extremes.state)
+        self.version, self.revision = self.version + 1, self.revision + 1
+        self.created += plan.batch.job.absent
+
+    cdef Plan planned(self, Plan plan, bint reserve=True):
         self.lock.acquire_write()
         try:
-            plan = self.new_plan(SETTING, keys, None, counts, tick)
-            plan.inputs, plan.result, plan.largest = rows, np.zeros(plan.batch.job.n, bool), top
-            plan.write.is_new = <uint8_t*>data_of(plan.result)
-            if rows is not None:
-                plan.write.values = matrix_of(rows)
-            self.make_room(plan)
-        finally:
-            self.lock.release_write()
-        return plan
-
-    def _plan_put(self, keys, values, dict others):
-        """A write that also sets other columns, given by number."""
-        others = {column: as_matrix(rows) for column, rows in others.items()}
-        cdef Plan plan = self.plan_write(keys, values)
-        plan.inputs = plan.inputs, others
-        plan.keys, plan.slots = keys, new_like(keys, (), INT64)
-        for column, rows in others.items():
-            plan.others[<int>column] = matrix_of(rows)
-        return plan
-
-    def plan_add(self, keys, rows, counts, tick):
-        return self._plan_update(keys, rows, None, None, counts, None, tick, True)
-
-    def _plan_update(
-        self, cnp.ndarray keys not None, rows, sources, weights, counts, rule, uint64_t tick,
-        bint reserve,
-    ):
-        """A step, or with no rule a sum. Without `reserve`, it needs `_make_room` yet."""
-        cdef Plan plan
-        rows = as_matrix(rows)
-        self.lock.acquire_write()
-        try:
-            plan = self.new_plan(UPDATING, keys, sources, counts, tick)
-            plan.inputs = rows, weights
-            plan_update(&plan.update, &self.table, plan.batch, terms_of(rows, weights), rule)
+            self.begin(plan, True)
+            plan.batch.run()
+            if plan.change.kind == UPDATING:
+                self.check_update(plan)
             if reserve:
                 self.make_room(plan)
         finally:
             self.lock.release_write()
         return plan
 
-    def _make_room(self, Plan plan not None):
-        self.lock.acquire_write()
-        try:
-            if plan.revision == self.revision:
-                self.make_room(plan)
-        finally:
-            self.lock.release_write()
+    def plan_write(self, cnp.ndarray keys not None, rows, counts=None, uint64_t tick=0):
+        cdef Plan plan = new_plan(SETTING, keys, counts, tick)
+        plan.result = np.zeros(cnp.PyArray_SIZE(keys), bool)
+        plan.change.write.is_new = <uint8_t*>data_of(plan.result)
+        if rows is not None:
+            plan.inputs = as_matrix(rows)
+            plan.change.write.values = matrix_of(plan.inputs)
+            plan.change.extremes.value = largest(plan.inputs) if self.table.learns else 0
+        return self.planned(plan)
 
-    def _try(self, Plan plan not None, double limit):
-        """The position of the first key that a current step would take past `limit`, or None."""
-        cdef Update job = plan.update
-        cdef Py_ssize_t culprit = plan.batch.job.n
-        cdef PyThreadState* state
-        job.limit = limit
-        self.lock.acquire_read()
-        if plan.revision == self.revision:
-            state = release_gil(plan.batch.job.work)
-            culprit = run_update(&job).culprit
-            restore_gil(state)
-        self.lock.release_read()
-        return culprit if culprit < plan.batch.job.n else None
+    def _plan_put(self, keys, values, dict others):
+        """A write that also sets other columns, given by number."""
+        others = {column: as_matrix(rows) for column, rows in others.items()}
+        cdef Plan plan = self.plan_write(keys, values)
+        plan.inputs = plan.inputs, others
+        plan.slots = new_like(keys, (), INT64)
+        for column, rows in others.items():
+            plan.others[<int>column] = matrix_of(rows)
+        return plan
+
+    def plan_add(self, keys, rows, counts, uint64_t tick):
+        return self.planned(new_step(Gradient(keys, rows, counts=counts), None, tick))
+
+    def plan_step(self, gradient, rule):
+        return self.planned(new_step(gradient, rule))
+
+    def check(self, gradient, rule):
+        self.require_writable()
+        cdef Plan plan = new_step(gradient, rule)
+        cdef double top = plan.largest * cnp.PyArray_SIZE(plan.keys)
+        if not fits(&plan.change.update, self.table.row, top, self.value_bound, self.state_bound):
+            self.planned(plan, False)
+        return gradient._replace(largest=plan.largest)
 
     def plan_erase(self, cnp.ndarray keys not None, Plan after=None):
-        cdef Plan plan
+        cdef Plan plan = self.planned(new_plan(ERASING, keys, None, 0), False)
         cdef Py_ssize_t p, found = 0, n = cnp.PyArray_SIZE(keys)
-        self.lock.acquire_write()
-        try:
-            plan = self.new_plan(ERASING, keys, None, None, 0)
-        finally:
-            self.lock.release_write()
         plan.revision += after is not None
         plan.inputs, plan.result = np.zeros(2 * n, np.uint32), new_rows(n, (), INT64)
         for p in range(plan.batch.job.parts):
@@ -312,41 +351,20 @@ cdef class Core:
         return not self.lock.turns  # another writer would likely come between plan and commit
 
     def commit(self, Plan plan not None):
+        cdef PyThreadState* state
         self.lock.acquire_write()
         cdef bint is_current = plan.revision == self.revision
-        if is_current:
-            self.revision += 1
-            if plan.kind == ERASING:
-                self.commit_erase(plan)
-            else:
-                self.commit_write(plan)
+        if is_current and plan.change.kind == ERASING:
+            self.commit_erase(plan)
+        elif is_current:
+            state = release_gil(plan.batch.job.work)
+            apply_change(&plan.change)
+            restore_gil(state)
+            self.note_write(plan)
             if plan.slots is not None:
                 self.commit_put(plan)
         self.lock.release_write()
         return is_current
-
-    cdef void commit_write(self, Plan plan) noexcept:
-        cdef Groups* groups = &plan.batch.job
-        cdef Outcome outcome = Outcome(value=plan.largest, state=0, culprit=0)
-        cdef bint is_step = plan.kind == UPDATING and plan.update.formula != ADD
-        cdef Table table
-        self.table.step, self.table.tick = self.table.step + is_step, plan.tick
-        cdef PyThreadState* state = release_gil(groups.work)
-        add_new_keys(&plan.write)
-        if plan.kind == SETTING:
-            run(set_task, &plan.write, groups.parts, groups.threads)
-        else:
-            table = self.table
-            # A step shows in its rows' usage, so it is spared a cache miss for each one's CHANGED.
-            if is_step and table.columns[USAGE].stride:
-                table.columns[CHANGED].stride = 0
-            plan.update.table = &table
-            outcome = run_update(&plan.update)
-            outcome.value *= 1.01  # rounding to half precision may add a part in 128
-        restore_gil(state)
-        self.value_bound = max(self.value_bound, outcome.value)
-        self.state_bound = max(self.state_bound, outcome.state)
-        self.version, self.created = self.version + 1, self.created + groups.absent
 
     cdef void commit_put(self, Plan plan) noexcept:
         cdef int64_t* slots = integers_of(plan.slots)
@@ -357,7 +375,7 @@ cdef class Core:
             column = self.table.columns[c]
             ahead = rows_ahead(column.stride)
             for i in range(n if plan.others[c].data else 0):
-                prefetch_row(row_at(column, slots[min(i + ahead, n - 1)]), column.stride, True)
+                prefetch_row(row_at(column, slots[min(i + ahead, n - 1)]), column.stride, WRITE)
                 copy_row(row_at(column, slots[i]), row_at(plan.others[c], i), column.stride)
 
     cdef void commit_erase(self, Plan plan) noexcept:
@@ -366,7 +384,7 @@ cdef class Core:
         cdef PyThreadState* state = release_gil(work_for(&self.table, plan.batch.job.n))
         erase_keys(&plan.erase)
         restore_gil(state)
-        self.version += plan.erase.erased > 0
+        self.version, self.revision = self.version + (plan.erase.erased > 0), self.revision + 1
         self.removals += plan.erase.erased
 
     # ---- Memory

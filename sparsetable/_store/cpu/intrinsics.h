@@ -15,6 +15,7 @@ namespace st {
 // Without the empty asm, GCC deletes a loop or function that does nothing but prefetch.
 ST_FN void prefetch(const void* at) { __builtin_prefetch(at); __asm__ volatile(""); }
 ST_FN void prefetch_to_write(const void* at) { __builtin_prefetch(at, 1); __asm__ volatile(""); }
+ST_FN void prefetch_far(const void* at) { __builtin_prefetch(at, 0, 2); __asm__ volatile(""); }
 
 // The compiler moves no load or store across this.
 ST_FN void keep_order() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }

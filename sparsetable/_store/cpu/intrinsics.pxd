@@ -6,6 +6,7 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
 
     void prefetch(const void* address)
     void prefetch_to_write(const void* address)
+    void prefetch_far(const void* address)
     void keep_order()
     int64_t take_next(int64_t* counter)
     int lowest_bit(uint64_t x)

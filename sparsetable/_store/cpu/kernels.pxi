@@ -33,6 +33,12 @@ include "grouping/route.pxi"
 
 include "writing/write.pxi"
 include "writing/update.pxi"
+include "writing/overflow.pxi"
 include "writing/erase.pxi"
 
 include "core.pxi"
+
+# Work on several tables at once.
+include "joint/features.pxi"
+include "joint/sums.pxi"
+include "joint/steps.pxi"

@@ -4,7 +4,8 @@ cimport cython
 cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
 from cpython.ref cimport Py_INCREF
-from libc.math cimport INFINITY
+from libc.float cimport DBL_MAX, FLT_MAX
+from libc.math cimport INFINITY, fabs, sqrt
 from libc.stdint cimport (
     INT16_MAX, INT32_MAX, INT64_MAX, UINT64_MAX, int16_t, int32_t, int64_t, uint8_t, uint16_t,
     uint32_t, uint64_t,
@@ -14,17 +15,17 @@ from libc.string cimport memcpy, memset
 from sparsetable._store.cpu.buffer cimport HUGE_PAGE, Buffer, borrow, new_buffer
 from sparsetable._store.cpu.intrinsics cimport (
     FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, count_bits, divide_high, keep_order,
-    lowest_bit, match_five, multiply_high, narrow_vector, prefetch, prefetch_to_write,
-    sum_of_squares, widen_vector,
+    lowest_bit, match_five, multiply_high, narrow_vector, prefetch, prefetch_far,
+    prefetch_to_write, sum_of_squares, widen_vector,
 )
-from sparsetable._store.cpu.recycle cimport Lease, lease
+from sparsetable._store.cpu.recycle cimport Block, take_block
 from sparsetable._store.cpu.threads cimport Task, release_gil, restore_gil, run, threads_for
 from sparsetable._store.formulas cimport (
     adagrad_rate, adam, decayed, dither_bfloat16, dither_float16, first_value, from_bfloat16,
     from_float16, ftrl, mix, momentum, noise, normal_radius, normal_sine, open_unit, random_word,
     sgd, stream, to_bfloat16, to_float16, unmix,
 )
-from sparsetable._store.lock cimport Lock
+from sparsetable._store.lock cimport Lock, acquire_all, release_all
 
 import math
 import secrets
@@ -32,9 +33,11 @@ import secrets
 import numpy as np
 
 from sparsetable._store import base
-from sparsetable._store.base import MAX_BATCH, MAX_ROWS, absent_error
+from sparsetable._store.base import MAX_BATCH, MAX_ROWS, Gradient, absent_error
 
 cnp.import_array()
+
+cdef object new_tuple = tuple.__new__  # a NamedTuple's own constructor is Python
 
 
 cdef extern from "numpy/arrayobject.h":

@@ -3,10 +3,10 @@ cimport cython
 
 @cython.final
 @cython.no_gc
-cdef class Lease:
+cdef class Block:
     cdef char* data
     cdef object memory
     cdef bint recurs
 
 
-cdef Lease lease(Py_ssize_t size)
+cdef Block take_block(Py_ssize_t size)

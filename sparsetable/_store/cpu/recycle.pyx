@@ -13,22 +13,22 @@ cdef enum:
     SMALLEST = 64 << 10
     LARGEST = 72 << 20
     TOTAL = 160 << 20
-    MEMORY = 64  # leases that are remembered
+    MEMORY = 64  # blocks that are remembered
 
 
 cdef Py_ssize_t recent[MEMORY]  # their sizes
-cdef Py_ssize_t leases = 0
-cdef list spare = []  # (the number of leases when it came back, an array), oldest first
+cdef Py_ssize_t taken = 0
+cdef list spare = []  # (the number taken when it came back, an array), oldest first
 
 
 @cython.final
 @cython.no_gc
-cdef class Lease:
+cdef class Block:
     """Bytes at `data`, which starts a cache line. They are free again when this object goes."""
 
     def __dealloc__(self):
         if self.recurs:
-            spare.append((leases, self.memory))
+            spare.append((taken, self.memory))
             drop_surplus()
 
 
@@ -36,7 +36,7 @@ cdef int drop_surplus() except -1:
     cdef Py_ssize_t total = 0
     for _, memory in spare:
         total += len(memory)
-    while spare and (total > TOTAL or spare[0][0] + MEMORY < leases):
+    while spare and (total > TOTAL or spare[0][0] + MEMORY < taken):
         total -= len(spare.pop(0)[1])
 
 
@@ -48,17 +48,17 @@ cdef Py_ssize_t size_class(Py_ssize_t size) noexcept:
     return (size + step - 1) // step * step
 
 
-cdef Lease lease(Py_ssize_t size):
-    global leases
-    cdef Lease result = Lease.__new__(Lease)
+cdef Block take_block(Py_ssize_t size):
+    global taken
+    cdef Block result = Block.__new__(Block)
     cdef Py_ssize_t i, seen = 0
     size += 64
     if SMALLEST <= size <= LARGEST:
         size = size_class(size)
         for i in range(MEMORY):
             seen += recent[i] == size
-        recent[leases % MEMORY] = size
-        leases += 1
+        recent[taken % MEMORY] = size
+        taken += 1
         for i in reversed(range(len(spare))):
             if len(spare[i][1]) == size:
                 result.memory = spare.pop(i)[1]

@@ -12,32 +12,17 @@ from sparsetable._store.base import (
     Chunk,
     Column,
     Device,
-    Gradient,
     Index,
     Layout,
     RowSource,
-    Rule,
     Store,
     matrix,
     usage_at,
 )
 from sparsetable._store.cpu import recycle
 from sparsetable._store.cpu.runtime import kernels
-from sparsetable._store.overflow import largest_finite, overflow_error, surely_fits
 
 _SPARE_INDEX_BYTES = 48 << 20  # the most that an export spends on an index without spare room
-
-
-def with_largest(gradient: Gradient) -> Gradient:
-    """A gradient on the host, with a bound on its terms."""
-    return gradient._replace(largest=_largest(gradient))
-
-
-def _largest(gradient: Gradient) -> float:
-    if gradient.largest is not None:
-        return gradient.largest
-    weight = 1.0 if gradient.weights is None else kernels.largest(gradient.weights[None])
-    return weight * kernels.largest(gradient.rows)
 
 
 class CpuStore(kernels.Core, Store):
@@ -94,31 +79,6 @@ class CpuStore(kernels.Core, Store):
         return Index(rows, {"version": INDEX_VERSION, **settings})
 
     # ---- Writing
-
-    def plan_step(self, gradient: Gradient, rule: Rule) -> kernels.Plan:
-        largest = _largest(gradient)
-        plan = self._plan_update(*gradient[:5], rule, 0, False)
-        if not self._surely_fits(rule, largest * len(gradient.keys)):
-            self._try_step(plan, gradient, rule, largest)
-        self._make_room(plan)
-        return plan
-
-    def check(self, gradient: Gradient, rule: Rule) -> Gradient:
-        self.require_writable()
-        largest = _largest(gradient := with_largest(gradient))
-        if not self._surely_fits(rule, largest * len(gradient.keys)):
-            plan = self._plan_update(*gradient[:5], rule, 0, False)
-            self._try_step(plan, gradient, rule, largest)
-        return gradient
-
-    def _surely_fits(self, rule: Rule, largest_sum: float) -> bool:
-        return surely_fits(rule, self.layout, largest_sum, self.value_bound, self.state_bound)
-
-    def _try_step(self, plan: kernels.Plan, gradient: Gradient, rule: Rule, largest: float) -> None:
-        if not self._surely_fits(rule, largest * plan.most):
-            position = self._try(plan, largest_finite(self.layout.dtype))
-            if position is not None:
-                raise overflow_error(gradient.keys[position])
 
     def plan_put(self, chunk: Chunk) -> kernels.Plan:
         self._raise_state_bound(chunk)

@@ -22,7 +22,7 @@ cdef void scatter_in_order(Copy job) noexcept nogil:
     cdef Py_ssize_t i, ahead = rows_ahead(job.nbytes)
     cdef uint64_t row
     for i in range(job.n):
-        prefetch_row(row_at(job.target, job.index[min(i + ahead, job.n - 1)]), job.nbytes, True)
+        prefetch_row(row_at(job.target, job.index[min(i + ahead, job.n - 1)]), job.nbytes, WRITE)
         row = job.index[i]
         if row < job.height:
             copy_row(row_at(job.target, row), row_at(job.source, i), job.nbytes)
@@ -38,8 +38,8 @@ cdef void scatter_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         targets[g] = key_of(job.groups.seed, part.hashes[g])
     for g in range(part.groups):
         if g + ahead < part.groups:
-            prefetch_row(row_at(job.target, targets[g + ahead]), job.nbytes, True)
-            prefetch_row(row_at(job.source, last[g + ahead]), job.nbytes, False)
+            prefetch_row(row_at(job.target, targets[g + ahead]), job.nbytes, WRITE)
+            prefetch_row(row_at(job.source, last[g + ahead]), job.nbytes, READ)
         if <uint64_t>targets[g] < job.height:
             copy_row(row_at(job.target, targets[g]), row_at(job.source, last[g]), job.nbytes)
 
@@ -49,7 +49,7 @@ def copy_rows(
 ):
     """target[i] = source[index[i]] if `gather`, else target[index[i]] = source[i]."""
     cdef Copy job
-    cdef Batch batch
+    cdef GroupedKeys batch
     cdef PyThreadState* state
     source = as_matrix(source)
     job.n, job.index = cnp.PyArray_SIZE(index), integers_of(index)
@@ -69,7 +69,7 @@ def copy_rows(
         scatter_in_order(job)
         restore_gil(state)
     else:
-        batch = group(NULL, index, None, None, job.nbytes)
+        batch = group(index, None, None, job.nbytes)
         job.groups = &batch.job
         run_parts(scatter_task, &job, job.groups)
     return target

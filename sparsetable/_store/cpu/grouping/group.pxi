@@ -45,6 +45,7 @@ cdef struct Groups:
     uint64_t seed
     Py_ssize_t n, work, parts, largest_part, absent
     int threads, bits
+    bint is_summed  # the keys are distinct, key i has row i, and one thread takes them all
     Partition* part
     Occurrence* occurrences  # each thread's share of the batch, sorted by partition
     Scratch starts  # for each share, the partitions' bounds and then their write cursors
@@ -134,43 +135,66 @@ cdef inline Py_ssize_t hash_table_size(Py_ssize_t keys) noexcept nogil:
     return size
 
 
+cdef Py_ssize_t number_groups(
+    uint64_t* hashes, uint32_t groups, Py_ssize_t n, uint32_t* seen, uint64_t size, uint32_t* group
+) noexcept nogil:
+    """Number the `n` hashes that follow `groups` distinct ones, and move new ones up to those.
+
+    `seen` is a hash table of the groups' numbers. Returns how many there are then.
+    """
+    cdef const uint64_t* given = hashes + groups
+    cdef uint64_t hash, at, multiplier = PROCESS_SEED
+    cdef int shift = 64 - count_bits(size - 1)
+    cdef Py_ssize_t i, prefetch_until = n - 32 if size > 1 << 16 else 0
+    cdef uint32_t g
+    # New and repeated keys take one path, since a branch between them would often be mispredicted.
+    for i in range(n):
+        if i < prefetch_until:
+            prefetch(seen + (given[i + 32] * multiplier >> shift))
+            prefetch(hashes + min(seen[given[i + 16] * multiplier >> shift], groups))
+        hash = hashes[groups] = given[i]
+        at = hash * multiplier >> shift  # a secret, since keys may be chosen for their hashes
+        g = min(seen[at], groups)
+        while hashes[g] != hash:
+            at = (at + 1) & (size - 1)
+            g = min(seen[at], groups)
+        seen[at] = g
+        if group:
+            group[i] = g
+        groups += g == groups
+    return groups
+
+
 cdef void group_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Groups* job = <Groups*>context
     cdef Partition part = job.part[p]
     cdef uint32_t* seen = <uint32_t*>share_of(job.seen, thread)
-    cdef uint64_t hash, at, multiplier = PROCESS_SEED, mask = hash_table_size(part.size) - 1
-    cdef int shift = 64 - count_bits(mask)
-    cdef uint32_t g, groups = 0
-    # A shard's partition may be too large for the cache.
-    cdef Py_ssize_t i, prefetch_until = part.size - 32 if part.size > 1 << 16 else 0
+    cdef Py_ssize_t i, size = hash_table_size(part.size)
     if not job.owners:
         collect(job, p, part)
-    memset(seen, 0xFF, (mask + 1) * sizeof(uint32_t))
-    # An entry holds its key's first occurrence. New and repeated keys take one path, since
-    # a branch between them would often be mispredicted.
-    for i in range(part.size):
-        if i < prefetch_until:
-            prefetch(seen + (part.hashes[i + 32] * multiplier >> shift))
-            g = seen[part.hashes[i + 16] * multiplier >> shift]
-            prefetch(part.hashes + min(g, <uint32_t>i))
-        hash = part.hashes[i]
-        at = hash * multiplier >> shift  # a secret, since keys may be chosen for their hashes
-        g = min(seen[at], <uint32_t>i)
-        while part.hashes[g] != hash:
-            at = (at + 1) & mask
-            g = min(seen[at], <uint32_t>i)
-        seen[at] = part.group[i] = g
-    for i in range(part.size):
-        g = part.group[i]
-        part.hashes[groups], part.first[groups] = part.hashes[i], part.positions[i]
-        part.group[i] = groups
-        part.group[i] = part.group[g]
-        groups += g == i
-    part.groups = groups
+    memset(seen, 0xFF, size * sizeof(uint32_t))
+    part.groups = number_groups(part.hashes, 0, part.size, seen, size, part.group)
+    for i in reversed(range(part.size)):
+        part.first[part.group[i]] = part.positions[i]
     count_groups(&part, job.counts)
     if not job.owners:
         find_groups(&part, job.table)
     job.part[p] = part
+
+
+cdef void list_distinct(void* context, Py_ssize_t p, int thread) noexcept nogil:
+    """What partitioning and grouping would make of distinct keys, as one partition."""
+    cdef Groups job = (<Groups*>context)[0]
+    cdef Partition part = job.part[0]
+    cdef Py_ssize_t i
+    for i in range(job.n):
+        job.hashes[i], part.first[i] = hash_of(job.seed, job.keys[i]), i
+    for i in range(job.n):
+        part.counts[i] = min(<uint64_t>job.counts[i], <uint64_t>0xFFFFFFFFu)
+    part.size = part.groups = job.n
+    part.hashes, part.max_count, part.spilled = job.hashes, 1, 0
+    find_groups(&part, job.table)
+    job.part[0] = part
 
 
 cdef inline void count_groups(Partition* part, const int64_t* counts) noexcept nogil:
@@ -237,24 +261,35 @@ cdef inline const uint32_t* last_positions(const Partition* part) noexcept nogil
     return last
 
 
+cdef void partition_keys(Groups* job) noexcept nogil:
+    if not job.is_summed:
+        run(partition_task, job, job.threads, job.threads)
+        lay_out_parts(job)
+
+
+cdef void group_keys(Groups* job) noexcept nogil:
+    run(list_distinct if job.is_summed else group_task, job, job.parts, job.threads)
+    if not job.owners:
+        number_new_keys(job)
+
+
 cdef void run_parts(Task task, void* job, const Groups* groups) noexcept:
-    cdef PyThreadState* state = release_gil(groups.work)
-    run(task, job, groups.parts, groups.threads)
-    restore_gil(state)
+    run_without_gil(task, job, groups.parts, groups.threads, groups.work)
 
 
 @cython.final
-cdef class Batch:
-    """Keys in groups, with their slots in a table as it was at `version`."""
+cdef class GroupedKeys:
+    """Keys in groups, with their slots in a table."""
 
     cdef Groups job
-    cdef Py_ssize_t version
     cdef list memory
 
-    @property
-    def most(self):
-        """No key appears more often than this."""
-        return max([self.job.part[p].max_count for p in range(self.job.parts)])
+    cdef uint64_t most_repeats(self) noexcept:
+        cdef uint64_t most = 0
+        cdef Py_ssize_t p
+        for p in range(self.job.parts):
+            most = max(most, self.job.part[p].max_count)
+        return most
 
     cdef Py_ssize_t most_groups(self) noexcept:
         cdef Py_ssize_t p, most = 0
@@ -267,39 +302,55 @@ cdef class Batch:
         self.memory.append(new_scratch(&scratch, share, self.job.threads))
         return scratch
 
+    cdef int allocate_seen(self) except -1:
+        """Once the keys are partitioned."""
+        if not self.job.is_summed:
+            self.job.seen = self.scratch(hash_table_size(self.job.largest_part) * sizeof(uint32_t))
+
+    cdef int run(self) except -1:
+        # Partitioning takes about a nanosecond a key, so only a very large batch releases the GIL.
+        cdef PyThreadState* state = release_gil(self.job.n // 4)
+        partition_keys(&self.job)
+        restore_gil(state)
+        self.allocate_seen()
+        state = release_gil(self.job.work)
+        group_keys(&self.job)
+        restore_gil(state)
+
     cdef int allocate(self) except -1:
         cdef Groups* job = &self.job
-        cdef Py_ssize_t n = job.n, words = pieces(n, 64)
+        cdef Py_ssize_t n = job.n, words = pieces(n, 64), terms = 0 if job.is_summed else n
+        cdef Py_ssize_t nbytes = 28 * n + 36 * terms + 12 * words + job.parts * sizeof(Partition)
         cdef Scratch arrays
-        self.memory.append(
-            new_scratch(&arrays, 64 * n + 12 * words + job.parts * sizeof(Partition) + 13 * LINE, 1)
-        )
+        self.memory.append(new_scratch(&arrays, nbytes + 13 * LINE, 1))
         cdef char* at = arrays.data
         job.part = <Partition*>bump_allocate(&at, job.parts * sizeof(Partition))
         job.hashes = <uint64_t*>bump_allocate(&at, 8 * n)
         job.is_new = <uint64_t*>bump_allocate(&at, 8 * words)
         job.new_before = <uint32_t*>bump_allocate(&at, 4 * words)
-        job.part.positions = <uint32_t*>bump_allocate(&at, 4 * n)
-        job.occurrences = <Occurrence*>bump_allocate(&at, 16 * n)
-        job.part.sources = <uint32_t*>bump_allocate(&at, 4 * n)
-        job.part.group = <uint32_t*>bump_allocate(&at, 4 * n)
-        job.part.hashes = <uint64_t*>bump_allocate(&at, 8 * n)
+        job.part.positions = <uint32_t*>bump_allocate(&at, 4 * terms)
+        job.occurrences = <Occurrence*>bump_allocate(&at, 16 * terms)
+        job.part.sources = <uint32_t*>bump_allocate(&at, 4 * terms)
+        job.part.group = <uint32_t*>bump_allocate(&at, 4 * terms)
+        job.part.hashes = <uint64_t*>bump_allocate(&at, 8 * terms)
         job.part.first = <uint32_t*>bump_allocate(&at, 4 * n)
         job.part.counts = <uint32_t*>bump_allocate(&at, 4 * n)
         job.part.slots = <int64_t*>bump_allocate(&at, 8 * n)
         job.part.spills = <uint32_t*>bump_allocate(&at, 4 * n)
-        job.starts = self.scratch((2 * job.parts + 1) * sizeof(uint32_t))
+        if not job.is_summed:
+            job.starts = self.scratch((2 * job.parts + 1) * sizeof(uint32_t))
 
 
-cdef Batch group(
+cdef GroupedKeys new_batch(
     const Table* table, cnp.ndarray keys, cnp.ndarray sources, cnp.ndarray counts,
-    Py_ssize_t row_bytes, const uint16_t* owners=NULL, Py_ssize_t shards=0,
+    Py_ssize_t row_bytes, bint is_parallel, const uint16_t* owners=NULL, Py_ssize_t shards=0,
+    bint is_summed=False,
 ):
-    """Group `keys` for work on rows of `row_bytes`, and find them in `table` if there is one.
+    """Memory to group `keys` for work on rows of `row_bytes`, and to find them in any `table`.
 
-    Given the keys' `owners`, it uses one thread, and each of the `shards` is a partition.
+    Given the keys' `owners`, each of the `shards` is a partition.
     """
-    cdef Batch batch = Batch.__new__(Batch)
+    cdef GroupedKeys batch = GroupedKeys.__new__(GroupedKeys)
     cdef Groups* job = &batch.job
     job.n = cnp.PyArray_SIZE(keys)
     if job.n > MAX_BATCH:
@@ -308,24 +359,21 @@ cdef Batch group(
     job.sources, job.counts = integers_of(sources), integers_of(counts)
     job.seed = table.index.seed if table else PROCESS_SEED
     job.work = job.n * (LINE + row_bytes)
-    job.owners, job.threads = owners, 1 if shards else threads_for(job.work)
+    job.owners, job.threads = owners, threads_for(job.work) if is_parallel else 1
+    job.is_summed = is_summed and job.threads == 1
     cdef Py_ssize_t wanted = max(job.work // PART_BYTES, 4 * (job.threads - 1))
-    while 1 << job.bits < min(wanted, job.n, <Py_ssize_t>MAX_PARTS):
+    while not job.is_summed and 1 << job.bits < min(wanted, job.n, <Py_ssize_t>MAX_PARTS):
         job.bits += 1
     job.parts = shards or 1 << job.bits
     batch.memory = []
     batch.allocate()
+    return batch
 
-    # Partitioning takes about a nanosecond a key, so only a very large batch releases the GIL.
-    cdef PyThreadState* state = release_gil(job.n // 4)
-    run(partition_task, job, job.threads, job.threads)
-    lay_out_parts(job)
-    restore_gil(state)
 
-    job.seen = batch.scratch(hash_table_size(job.largest_part) * sizeof(uint32_t))
-    state = release_gil(job.work)
-    run(group_task, job, job.parts, job.threads)
-    if not shards:
-        number_new_keys(job)
-    restore_gil(state)
+cdef GroupedKeys group(
+    cnp.ndarray keys, cnp.ndarray sources, cnp.ndarray counts, Py_ssize_t row_bytes
+):
+    """Keys in groups, apart from any table."""
+    cdef GroupedKeys batch = new_batch(NULL, keys, sources, counts, row_bytes, True)
+    batch.run()
     return batch

@@ -32,7 +32,7 @@ cdef void reduce_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     for g in range(part.groups if job.places else 0):
         part.slots[g] = job.places[part.slots[g]]
     for g in range(part.groups):
-        prefetch_row(row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)]), nbytes, True)
+        prefetch_row(row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)]), nbytes, WRITE)
         copy_row(row_at(job.rows, part.slots[g]), sums + g * nbytes, nbytes)
 
 
@@ -44,7 +44,7 @@ cdef void inverse_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         (<int64_t*>job.rows.data)[part.positions[i]] = part.slots[part.group[i]]
 
 
-cdef tuple list_groups(Reduce* job, Batch batch):
+cdef tuple list_groups(Reduce* job, GroupedKeys batch):
     cdef cnp.ndarray keys = new_rows(batch.job.absent, (), INT64)
     cdef cnp.ndarray counts = new_rows(batch.job.absent, (), INT64)
     job.groups, job.keys, job.counts = &batch.job, integers_of(keys), integers_of(counts)
@@ -81,7 +81,7 @@ cdef cnp.ndarray inverted(cnp.ndarray order):
 
 def distinct(cnp.ndarray keys not None, cnp.ndarray counts=None):
     """np.unique(keys, return_inverse=True, return_counts=True), in order of first appearance."""
-    cdef Batch batch = group(NULL, keys, None, counts, 0)
+    cdef GroupedKeys batch = group(keys, None, counts, 0)
     cdef cnp.ndarray inverse = new_like(keys, (), INT64)
     cdef Reduce job
     unique, totals = list_groups(&job, batch)
@@ -103,7 +103,7 @@ def reduce_by_key(
     cdef Reduce job
     rows = as_matrix(rows)
     job.terms = terms_of(rows, weights)
-    cdef Batch batch = group(NULL, keys, sources, counts, job.terms.row.nbytes)
+    cdef GroupedKeys batch = group(keys, sources, counts, job.terms.row.nbytes)
     unique, totals = list_groups(&job, batch)
     if sort and len(unique):
         order, unique = sort_keys(unique)

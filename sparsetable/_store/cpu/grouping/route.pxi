@@ -23,7 +23,10 @@ def group_by_owner(cnp.ndarray keys not None, cnp.ndarray owners not None, Py_ss
     Returns each position's number; each number's key, first position and count; and where each
     shard's numbers start.
     """
-    cdef Batch batch = group(NULL, keys, None, None, 0, <uint16_t*>data_of(owners), shards)
+    cdef GroupedKeys batch = new_batch(
+        NULL, keys, None, None, 0, False, <uint16_t*>data_of(owners), shards
+    )
+    batch.run()
     cdef Py_ssize_t p, g, i, start
     cdef list starts = [0]
     for p in range(shards):

@@ -23,9 +23,9 @@ cdef void add_typed(Terms terms, Partition part, number* sums) noexcept nogil:
     cdef Py_ssize_t i, width = terms.row.width, nbytes = terms.row.nbytes
     cdef Py_ssize_t ahead = rows_ahead(nbytes), last = part.size - 1
     for i in range(min(ahead, part.size)):
-        prefetch_row(row_at(terms.rows, part.sources[i]), nbytes, False)
+        prefetch_row(row_at(terms.rows, part.sources[i]), nbytes, READ)
     for i in range(part.size):
-        prefetch_row(row_at(terms.rows, part.sources[min(i + ahead, last)]), nbytes, False)
+        prefetch_row(row_at(terms.rows, part.sources[min(i + ahead, last)]), nbytes, READ)
         if weights:
             prefetch(weights + part.positions[min(i + ahead, last)])
         add_row(

@@ -74,15 +74,11 @@ cdef inline unsigned matches(const Bucket* bucket, uint64_t hash) noexcept nogil
     return match_five(bucket.hashes, hash) & ((1u << (bucket.count & 7)) - 1)
 
 
-cdef inline bint look(
-    const Bucket* bucket, uint64_t hash, int64_t rows, int64_t* slot
-) noexcept nogil:
+cdef inline bint look(const Bucket* bucket, uint64_t hash, int64_t* slot) noexcept nogil:
     """Write the slot, or -1, without a branch. True if the search goes on in the next bucket."""
-    cdef unsigned found = matches(bucket, hash)
-    cdef int64_t candidate = bucket.slots[lowest_bit(found | 1 << (ENTRIES - 1))]
-    # A mapped index may be damaged, so its slots are checked.
-    slot[0] = candidate | -<int64_t>((found == 0) | (candidate >= rows))
-    return (found == 0) & (bucket.count == ENTRIES)
+    cdef int64_t count = bucket.count, found = matches(bucket, hash)
+    slot[0] = bucket.slots[lowest_bit(found | 1 << (ENTRIES - 1))] | (found - 1) >> 63
+    return (found << 16 | count) == ENTRIES
 
 
 cdef void probe(
@@ -93,7 +89,7 @@ cdef void probe(
     cdef Bucket* at[CHUNK + AHEAD]
     cdef int pending[CHUNK]
     cdef Py_ssize_t i, j, count, waiting = 0, rounds = 0
-    cdef bint more
+    cdef Py_ssize_t more
     find_homes(index, hashes, n, at)
     for i in range(min(n, AHEAD)):
         prefetch(at[i])
@@ -101,7 +97,7 @@ cdef void probe(
         at[n + i] = index.buckets
     for i in range(n):
         prefetch(at[i + AHEAD])
-        more = look(at[i], hashes[i], rows, &slots[i])
+        more = look(at[i], hashes[i], &slots[i])
         prefetch(at[i] + more)
         pending[waiting] = i
         waiting += more
@@ -110,10 +106,12 @@ cdef void probe(
         for j in range(count):
             i = pending[j]
             at[i] += at[i] < last_bucket(&index)
-            more = look(at[i], hashes[i], rows, &slots[i])
+            more = look(at[i], hashes[i], &slots[i])
             prefetch(at[i] + more)
             pending[waiting] = i
             waiting += more
+    for i in range(n):  # a mapped index may be damaged
+        slots[i] = slots[i] if slots[i] < rows else -1
 
 
 cdef inline void find_keys(

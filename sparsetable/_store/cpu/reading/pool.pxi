@@ -13,7 +13,8 @@ cdef dict POOLINGS = {"sum": SUM, "mean": MEAN, "max": MAX}
 
 
 cdef struct Pool:
-    Read read  # `rows` has one row for each bag
+    Read read
+    Matrix out  # a row for each bag
     const int64_t* offsets
     const void* weights
     Py_ssize_t bags, tasks
@@ -37,10 +38,28 @@ cdef Py_ssize_t first_bag(const Pool* job, Py_ssize_t task) noexcept nogil:
 cdef void pool_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Pool* job = <Pool*>context
     cdef Py_ssize_t start = first_bag(job, task), stop = first_bag(job, task + 1)
-    if job.read.table.row.element == FLOAT64:
-        pool_bags(job, start, stop, <double*>share_of(job.scratch, thread))
+    pool_range(job, start, stop, share_of(job.scratch, thread))
+
+
+cdef void pool_range(Pool* job, Py_ssize_t start, Py_ssize_t stop, char* spare) noexcept nogil:
+    cdef const Table* table = job.read.table
+    cdef Py_ssize_t width = table.row.width
+    # Plain sums of the usual widths are compiled for them, and so stay in registers.
+    cdef Py_ssize_t usual = 0 if job.pooling == MAX or job.weights or table.has_padding else width
+    if table.row.element == FLOAT64:
+        pool_bags(job, start, stop, <double*>spare, width, False)
+    elif usual == 4:
+        pool_bags(job, start, stop, <float*>spare, 4, True)
+    elif usual == 8:
+        pool_bags(job, start, stop, <float*>spare, 8, True)
+    elif usual == 16:
+        pool_bags(job, start, stop, <float*>spare, 16, True)
+    elif usual == 32:
+        pool_bags(job, start, stop, <float*>spare, 32, True)
+    elif usual == 64:
+        pool_bags(job, start, stop, <float*>spare, 64, True)
     else:
-        pool_bags(job, start, stop, <float*>share_of(job.scratch, thread))
+        pool_bags(job, start, stop, <float*>spare, width, False)
 
 
 cdef void find_rows(
@@ -63,42 +82,62 @@ cdef void find_rows(
         rows[i] = <char*>NULL if is_padding(table, keys[i]) else rows[i]
 
 
-cdef void pool_bags(Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare) noexcept nogil:
+cdef Py_ssize_t start_chunk(
+    Pool* job, Py_ssize_t first, Py_ssize_t end, char* spare, char** rows
+) noexcept nogil:
+    """Find the rows of the keys from `first` on, and prefetch the first. Returns how many."""
+    cdef Py_ssize_t i, n = min(job.read.chunk, end - first)
+    cdef Py_ssize_t nbytes = read_row(job.read.table).nbytes
+    find_rows(&job.read, job.read.keys + first, n, spare, rows)
+    for i in range(rows_ahead(nbytes)):
+        rows[n + i] = spare
+    for i in range(min(n, rows_ahead(nbytes))):
+        prefetch_row(rows[i], nbytes, FAR)
+    return n
+
+
+cdef inline void pool_bags(
+    Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare, Py_ssize_t width, bint is_plain
+) noexcept nogil:
     cdef const real* weights = <const real*>job.weights
-    cdef Row row = read_row(job.read.table)
+    cdef const int64_t* offsets = job.offsets
     cdef Pooling pooling = job.pooling
+    cdef Matrix out = job.out
     cdef char* rows[CHUNK + AHEAD]
-    cdef Py_ssize_t ahead = rows_ahead(row.nbytes), end = job.offsets[stop]
-    cdef Py_ssize_t bag, i, j, at = 0, known = 0
-    cdef real* to = <real*>job.read.rows + start * row.width
+    cdef Py_ssize_t bag, i, begin, nbytes = width * sizeof(real), ahead = rows_ahead(nbytes)
+    cdef Py_ssize_t done = offsets[start], first = done, known = done  # `rows` are first to known
+    cdef real own[64]
+    cdef real* to = own
     cdef real* source
     cdef real weight
     cdef double total
-    memset(to, 0, (stop - start) * row.nbytes)
     for bag in range(start, stop):
-        total = 0
-        for i in range(job.offsets[bag], job.offsets[bag + 1]):
-            if at == known:
-                at, known = 0, min(job.read.chunk, end - i)
-                find_rows(&job.read, job.read.keys + i, known, <char*>spare, rows)
-                for j in range(ahead):
-                    rows[known + j] = <char*>to
-                for j in range(min(known, ahead)):
-                    prefetch_row(rows[j], row.nbytes, False)
-            prefetch_row(rows[at + ahead], row.nbytes, False)
-            source = <real*>rows[at]
-            at += 1
-            if not source:
-                continue
-            weight = weights[i] if weights else 1
-            if pooling == MAX:
-                keep_larger(job, bag, i, to, source, total == 0)
-            else:
-                add_row(to, source, weight, row.width)
-            total += weight
+        prefetch_row(row_at(out, min(bag + 16, stop - 1)), nbytes, FAR)
+        if not is_plain:
+            to = <real*>row_at(out, bag)
+        zero_row(to, width)
+        total = offsets[bag + 1] - offsets[bag] if is_plain else 0
+        while done < offsets[bag + 1]:
+            if done == known:
+                first = done
+                known += start_chunk(job, first, offsets[stop], <char*>spare, rows)
+            begin, done = done, min(known, offsets[bag + 1])
+            for i in range(begin, done):
+                prefetch_row(rows[i - first + ahead], nbytes, FAR)
+                source = <real*>rows[i - first]
+                if is_plain:
+                    add_row(to, source, 1, width)
+                elif source:
+                    weight = weights[i] if weights else 1
+                    if pooling == MAX:
+                        keep_larger(job, bag, i, to, source, total == 0)
+                    else:
+                        add_row(to, source, weight, width)
+                    total += weight
+        if is_plain:
+            copy_row(row_at(out, bag), to, nbytes)
         if pooling == MEAN:
-            divide(to, <real>total, row.width)
-        to += row.width
+            divide(<real*>row_at(out, bag), <real>total, width)
 
 
 cdef inline void keep_larger(

@@ -54,7 +54,7 @@ cdef inline void read_rows(
         gather_rows(Matrix(to, nbytes), values, job.table.size, slots, n, nbytes)
         return
     for i in range(-min(n, ahead), n):
-        prefetch_row(row_at(values, max(slots[min(i + ahead, n - 1)], 0)), row.nbytes, False)
+        prefetch_row(row_at(values, max(slots[min(i + ahead, n - 1)], 0)), row.nbytes, READ)
         if i >= 0 and slots[i] >= 0:
             load_row(to + i * nbytes, row_at(values, slots[i]), row)
 

@@ -73,33 +73,41 @@ cdef inline Py_ssize_t chunk_for(Py_ssize_t nbytes) noexcept nogil:
     return CHUNK if nbytes <= 256 else max(4, CHUNK * 256 // nbytes)
 
 
-cdef inline void prefetch_line(const char* line, bint to_write) noexcept nogil:
-    if to_write:
+cdef enum Prefetch:
+    READ
+    WRITE
+    FAR  # only to the second-level cache, which lets more misses be under way at once
+
+
+cdef inline void prefetch_line(const char* line, Prefetch how) noexcept nogil:
+    if how == WRITE:
         prefetch_to_write(line)
+    elif how == FAR:
+        prefetch_far(line)
     else:
         prefetch(line)
 
 
-cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes, bint to_write) noexcept nogil:
+cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes, Prefetch how) noexcept nogil:
     # The processor's own prefetcher takes over on a long row.
     cdef Py_ssize_t at = LINE
-    prefetch_line(row, to_write)
+    prefetch_line(row, how)
     while at < min(nbytes, 32 * LINE):
-        prefetch_line(row + at, to_write)
+        prefetch_line(row + at, how)
         at += LINE
     if nbytes % LINE or <size_t>row % LINE:  # NumPy does not start its arrays on a line
-        prefetch_line(row + nbytes - 1, to_write)
+        prefetch_line(row + nbytes - 1, how)
 
 
 cdef inline void prefetch_rows(Matrix rows, const int64_t* index, Py_ssize_t n) noexcept nogil:
-    """Prefetch rows for writing. The loops are tight so that the page walks overlap."""
+    """The loops are tight so that the page walks overlap."""
     cdef Py_ssize_t i, at = 0
     while at < min(rows.stride, 32 * LINE):
         for i in range(n):
-            prefetch_to_write(row_at(rows, index[i]) + at)
+            prefetch_far(row_at(rows, index[i]) + at)
         at += LINE
     for i in range(n if rows.stride % LINE and LINE % rows.stride else 0):  # they straddle lines
-        prefetch_to_write(row_at(rows, index[i] + 1) - 1)
+        prefetch_far(row_at(rows, index[i] + 1) - 1)
 
 
 cdef inline void copy_ends(
@@ -139,10 +147,10 @@ cdef inline void gather_sized(
     cdef Py_ssize_t i, ahead = min(n, rows_ahead(nbytes))
     cdef uint64_t row
     for i in range(ahead):
-        prefetch_row(row_at(source, max(index[i], 0)), nbytes, False)
+        prefetch_row(row_at(source, max(index[i], 0)), nbytes, READ)
     for i in range(n):
         if i + ahead < n:
-            prefetch_row(row_at(source, max(index[i + ahead], 0)), nbytes, False)
+            prefetch_row(row_at(source, max(index[i + ahead], 0)), nbytes, READ)
         row = index[i]
         if row < height:
             copy_row(row_at(to, i), row_at(source, row), nbytes)
@@ -166,6 +174,12 @@ cdef void gather_rows(
         gather_sized(to, source, height, index, n, 64)
     else:
         gather_sized(to, source, height, index, n, nbytes)
+
+
+cdef inline void zero_row(real* row, Py_ssize_t width) noexcept nogil:
+    cdef Py_ssize_t j
+    for j in range(width):
+        row[j] = 0
 
 
 cdef inline void add_row(number* to, number* row, number weight, Py_ssize_t width) noexcept nogil:

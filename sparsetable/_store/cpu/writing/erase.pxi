@@ -89,5 +89,5 @@ cdef void move_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
         column = table.columns[c]
         ahead = rows_ahead(column.stride)
         for i in range(n if column.stride else 0):
-            prefetch_row(row_at(column, holes[min(i + ahead, n - 1)]), column.stride, True)
+            prefetch_row(row_at(column, holes[min(i + ahead, n - 1)]), column.stride, WRITE)
             copy_row(row_at(column, holes[i]), row_at(column, movers[i]), column.stride)

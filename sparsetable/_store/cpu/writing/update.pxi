@@ -27,7 +27,7 @@ cdef enum:
     TILE = 1024  # elements, or one row if that is longer
 
 
-cdef struct Outcome:
+cdef struct Extremes:
     # The largest magnitudes that a thread computed, and in a trial the first position to overflow.
     double value, state
     int64_t culprit
@@ -39,11 +39,11 @@ cdef struct Update:
     Terms terms
     Formula formula
     double settings[5]  # in the order that the formula takes them
-    double weight_decay
+    double weight_decay, ratio_limit
     double limit  # a trial's largest allowed value; zero if this is no trial
     int states  # columns of state that the formula uses
     Py_ssize_t tile_rows, tile_bytes
-    Scratch sums, tiles, outcomes
+    Scratch sums, tiles, extremes
 
 
 cdef void run_formula(
@@ -150,30 +150,30 @@ cdef inline void store_tile(
 
 
 cdef inline void measure(
-    const Update* job, const char* tile, Py_ssize_t start, Py_ssize_t rows, Outcome* outcome
+    const Update* job, const char* tile, Py_ssize_t start, Py_ssize_t rows, Extremes* extremes
 ) noexcept nogil:
-    """Raise `outcome` to the magnitudes in some rows of a tile."""
+    """Raise `extremes` to the magnitudes in some rows of a tile."""
     cdef Row row = job.terms.row
     cdef Py_ssize_t k, nbytes, itemsize = 8 if row.element == FLOAT64 else 4
     cdef const char* at = tile + start * row.nbytes
-    outcome.value = max(outcome.value, magnitude(at, rows * row.width, row.element))
+    extremes.value = max(extremes.value, magnitude(at, rows * row.width, row.element))
     for k in range(job.states):
         nbytes = job.table.columns[STATE + k].stride
         at = tile + (k + 1) * job.tile_bytes + start * nbytes
-        outcome.state = max(outcome.state, magnitude(at, rows * nbytes // itemsize, row.element))
+        extremes.state = max(extremes.state, magnitude(at, rows * nbytes // itemsize, row.element))
 
 
 cdef void find_overflow(
     const Update* job, const Partition* part, Py_ssize_t start, Py_ssize_t stop, const char* tile,
-    Outcome* outcome,
+    Extremes* extremes,
 ) noexcept nogil:
-    cdef Outcome one
+    cdef Extremes one
     cdef Py_ssize_t g
     for g in range(start, stop):
         one.value = one.state = 0
         measure(job, tile, g - start, 1, &one)
         if one.value > job.limit or one.state == INFINITY:
-            outcome.culprit = min(outcome.culprit, <int64_t>part.first[g])
+            extremes.culprit = min(extremes.culprit, <int64_t>part.first[g])
 
 
 cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
@@ -183,15 +183,19 @@ cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef char* tile = share_of(job.tiles, thread)
     cdef char* s = tile + job.tile_bytes
     cdef char* t = s + job.tile_bytes
-    cdef Outcome* outcome = <Outcome*>share_of(job.outcomes, thread)
+    cdef Extremes* extremes = <Extremes*>share_of(job.extremes, thread)
     cdef Row row = job.terms.row
     cdef Py_ssize_t g, rows, start = 0
     prefetch_tile(job, &part, 0)
-    sum_part(&job.terms, &part, sums)
+    if not job.groups.is_summed:
+        sum_part(&job.terms, &part, sums)
     while start < part.groups:
         rows = min(job.tile_rows, part.groups - start)
         prefetch_tile(job, &part, start + rows)
         load_tile(job, &part, start, start + rows, tile)
+        if job.groups.is_summed:  # a formula may overwrite its gradients
+            sums = t + job.tile_bytes
+            memcpy(sums, row_at(job.terms.rows, start), rows * row.nbytes)
         if row.element == FLOAT32:
             run_formula(job, <float*>tile, <float*>sums, <float*>s, <float*>t, rows)
         elif row.element == FLOAT64:
@@ -200,41 +204,50 @@ cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
             for g in range(rows):
                 add_integers(tile + g * row.nbytes, sums + g * row.nbytes, row)
         if job.table.learns:
-            measure(job, tile, 0, rows, outcome)
+            measure(job, tile, 0, rows, extremes)
         if not job.limit:
             store_tile(job, &part, start, start + rows, tile)
-        elif outcome.value > job.limit or outcome.state == INFINITY:
-            find_overflow(job, &part, start, start + rows, tile, outcome)
+        elif extremes.value > job.limit or extremes.state == INFINITY:
+            find_overflow(job, &part, start, start + rows, tile, extremes)
         start += rows
         sums += rows * row.nbytes
 
 
-cdef int plan_update(Update* job, const Table* table, Batch batch, Terms terms, rule) except -1:
-    """Allocate what a step needs. With no rule it adds the terms."""
+cdef int set_rule(Update* job, rule) except -1:
+    """Start a job afresh. With no rule it adds its terms."""
     cdef int k
     memset(job, 0, sizeof(Update))
-    job.table, job.groups, job.terms = table, &batch.job, terms
     if rule is not None:
-        job.formula, job.weight_decay = FORMULAS[rule.formula], rule.weight_decay
-        for k, value in enumerate(rule.settings):
-            job.settings[k] = value
+        formula, settings, job.weight_decay, job.ratio_limit = <tuple>rule
+        job.formula = FORMULAS[formula]
+        for k in range(len(<tuple>settings)):
+            job.settings[k] = (<tuple>settings)[k]
+
+
+cdef int allocate_update(Update* job, const Table* table, GroupedKeys batch) except -1:
+    cdef Row row = job.terms.row
+    job.table, job.groups = table, &batch.job
+    if job.formula != ADD:
         job.states = (table.columns[STATE].stride > 0) + (table.columns[STATE + 1].stride > 0)
-    job.tile_rows = max(1, min(32, TILE // terms.row.width))
-    job.tile_bytes = round_to_lines(job.tile_rows * terms.row.nbytes)
-    job.sums = batch.scratch(batch.most_groups() * terms.row.nbytes)
-    job.tiles = batch.scratch(3 * job.tile_bytes)
-    job.outcomes = batch.scratch(sizeof(Outcome))
+    job.tile_rows = max(1, min(32, TILE // row.width))
+    job.tile_bytes = round_to_lines(job.tile_rows * row.nbytes)
+    cdef Py_ssize_t sums = job.tile_rows if batch.job.is_summed else batch.most_groups()
+    job.extremes = job.tiles = job.sums = batch.scratch(
+        LINE + 3 * job.tile_bytes + sums * row.nbytes
+    )
+    job.tiles.data += LINE
+    job.sums.data += LINE + 3 * job.tile_bytes
 
 
-cdef Outcome run_update(Update* job) noexcept nogil:
-    cdef Outcome total = Outcome(value=0, state=0, culprit=job.groups.n)
-    cdef Outcome* own
+cdef Extremes run_update(Update* job) noexcept nogil:
+    cdef Extremes total = Extremes(value=0, state=0, culprit=job.groups.n)
+    cdef Extremes* own
     cdef int thread
     for thread in range(job.groups.threads):
-        (<Outcome*>share_of(job.outcomes, thread))[0] = total
+        (<Extremes*>share_of(job.extremes, thread))[0] = total
     run(update_task, job, job.groups.parts, job.groups.threads)
     for thread in range(job.groups.threads):
-        own = <Outcome*>share_of(job.outcomes, thread)
+        own = <Extremes*>share_of(job.extremes, thread)
         total.value, total.state = max(total.value, own.value), max(total.state, own.state)
         total.culprit = min(total.culprit, own.culprit)
     return total

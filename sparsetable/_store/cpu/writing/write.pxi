@@ -114,6 +114,6 @@ cdef void set_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         n += is_needed
     for g in range(n):
         if g + ahead < n:
-            prefetch_row(row_at(values, targets[g + ahead]), nbytes, True)
-            prefetch_row(row_at(job.values, sources[g + ahead]), nbytes, False)
+            prefetch_row(row_at(values, targets[g + ahead]), nbytes, WRITE)
+            prefetch_row(row_at(job.values, sources[g + ahead]), nbytes, READ)
         copy_row(row_at(values, targets[g]), row_at(job.values, sources[g]), nbytes)

@@ -1,0 +1,85 @@
+"""Several tables that step together: all are prepared, and then all are committed.
+
+Those that are on this CPU and have no policy are planned and committed in one compiled call each.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sparsetable._backend.interface import Backend, Outcome
+from sparsetable._backend.local import LocalBackend
+from sparsetable._store import CPU
+from sparsetable._store.base import Gradient
+from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.lock import writing_all
+from sparsetable.optim import Optimizer
+
+_Blame = Callable[[int, Exception], Exception]  # names the table with this number in an error
+
+
+class Request(NamedTuple):
+    """An entry for each of some distinct tables."""
+
+    backends: Sequence[Backend]
+    gradients: list[Gradient]
+    optimizers: Sequence[Optimizer | None]
+    blame: _Blame
+
+
+class JointStep(NamedTuple):
+    request: Request
+    compiled: kernels.Steps | None
+    others: dict[int, Any]  # what `prepare` gave, for each table that is not in `compiled`
+
+
+def cpu_backends(backends: Sequence[Backend]) -> list[LocalBackend] | None:
+    """The same, if the kernels can reach the rows of them all."""
+    local = [each for each in backends if type(each) is LocalBackend and each.device is CPU]
+    return local if len(local) == len(backends) else None
+
+
+def prepare_all(request: Request) -> JointStep:
+    """As `Backend.prepare`, for all the tables."""
+    stores, gradients, rules, revisions, others = [], [], [], [], []
+    try:
+        for number, backend in enumerate(request.backends):
+            if type(backend) is LocalBackend and backend.device is CPU:
+                store: Any = backend.store
+                revision = store.revision  # first, so that it is no newer than the rule
+                if (rule := backend.plain_rule(request.optimizers[number])) is not None:
+                    stores.append(store)
+                    gradients.append(request.gradients[number])
+                    rules.append(rule)
+                    revisions.append(revision)
+                    continue
+            others.append(number)
+        compiled = kernels.Steps(stores) if stores else None
+        if compiled is not None and not compiled.plan(gradients, rules, revisions):
+            with writing_all(compiled.locks):  # another thread wrote meanwhile, and might again
+                return prepare_all(request)
+    except (ArithmeticError, RuntimeError, ValueError):  # one at a time, they show which it was
+        compiled, others = None, list(range(len(request.backends)))
+    return JointStep(request, compiled, {number: _prepare(request, number) for number in others})
+
+
+def _prepare(request: Request, number: int) -> Any:
+    try:
+        return request.backends[number].prepare(
+            request.gradients[number], request.optimizers[number]
+        )
+    except (ArithmeticError, LookupError, MemoryError, RuntimeError, ValueError) as error:
+        raise request.blame(number, error) from None
+
+
+def commit_all(step: JointStep, outcomes: dict[int, Outcome]) -> None:
+    """As `Backend.commit`. Hold signal handlers back around it.
+
+    `outcomes` gets those that have evicted rows, even if a later table then loses its shards.
+    """
+    request, compiled, others = step
+    if compiled is not None and not compiled.commit():
+        with writing_all(compiled.locks):
+            return commit_all(prepare_all(request), outcomes)
+    for number, prepared in others.items():
+        if (outcome := request.backends[number].commit(prepared)).evicted is not None:
+            outcomes[number] = outcome
