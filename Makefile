@@ -34,7 +34,8 @@ sanitize portable: $(DEV)
 	cd build/$@ && $(RUN) $(BIN)/python -m pytest -q --capture=sys -m 'not measures_memory' \
 		-k 'not sharded and not (contract and emulated)' tests/contract tests/operators \
 		tests/checkpoints tests/collections/test_batches.py tests/collections/test_training.py \
-		tests/test_concurrency.py tests/test_cpu.py tests/test_first_values.py tests/test_keys.py \
+		tests/test_concurrency.py tests/spill/test_faults.py tests/spill/test_same_table.py \
+		tests/test_cpu.py tests/test_first_values.py tests/test_keys.py \
 		tests/test_misuse.py $(MORE) $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.

@@ -18,7 +18,6 @@ from sparsetable._checks import instance_of, one_of
 from sparsetable._pooling import MODES, Pooling
 from sparsetable._store.base import Array
 from sparsetable._store.signals import uninterrupted
-from sparsetable.embedding import EmbeddingTable
 from sparsetable.table import SparseTable
 
 
@@ -130,7 +129,7 @@ class TableCollection(Mapping[str, Any]):
 
     def stats(self) -> dict[str, dict[str, int]]:
         """Each table's `stats()`, by its name."""
-        return {name: EmbeddingTable.stats(table) for name, table in self._tables.items()}
+        return {name: table.stats() for name, table in self._tables.items()}
 
     # ---- Pooling and training
 

@@ -11,12 +11,12 @@ import numpy as np
 
 from sparsetable import _reads
 from sparsetable._arrays import as_gradient, scalar_or_array
-from sparsetable._backend.config import MISSING, TableConfig, as_optimizer, checked_kind
+from sparsetable._backend.config import TableConfig, as_optimizer, checked_kind
 from sparsetable._backend.interface import Outcome
 from sparsetable._backend.local import LocalBackend
 from sparsetable._bags import as_bags, bag_gradient, pool_with_winners
 from sparsetable._checkpoint.history import History
-from sparsetable._checks import one_of, whole_number
+from sparsetable._checks import whole_number
 from sparsetable._store import get_device, on_its_device
 from sparsetable._store.base import Array, Gradient, counts_of, steps_of
 from sparsetable._store.signals import uninterrupted
@@ -49,6 +49,8 @@ class EmbeddingTable(SparseTable):
         max_rows: the most rows that the table holds after any call.
         evict: which rows go first: "lru", the least recent, or "lfu", the least frequent.
         on_evict: called with (keys, rows) after rows were evicted or expired.
+        cache_rows: the most rows to keep on the device, beside those of the current batch.
+        spill: a folder for the other rows. Without it, those of a GPU are in host memory.
     """
 
     _on_evict: Callable[[Array, Array], object] | None = None
@@ -69,6 +71,8 @@ class EmbeddingTable(SparseTable):
         max_rows: int | None = None,
         evict: str = "lru",
         on_evict: Callable[[Array, Array], object] | None = None,
+        cache_rows: int | None = None,
+        spill: Any = None,
     ) -> None:
         config = TableConfig(
             dim,
@@ -81,6 +85,8 @@ class EmbeddingTable(SparseTable):
             admit_after,
             max_rows,
             evict,
+            cache_rows=cache_rows,
+            spill=spill,
         )
         self._attach(LocalBackend(config, get_device(device)), History())
         if on_evict is not None:
@@ -222,15 +228,6 @@ class EmbeddingTable(SparseTable):
         count = counts_of(usage).astype(np.int64)
         last_step = backend.device.xp.where(count > 0, steps_of(usage).astype(np.int64), -1)
         return scalar_or_array(last_step), scalar_or_array(count)
-
-    def stats(self) -> dict[str, int]:
-        """Rows, bytes and waiting keys now; rows ever admitted, and ever evicted or expired."""
-        stats = self._backend.stats()._asdict()
-        del stats["capacity"]
-        return stats
-
-    def _missing_or(self, missing: str | None) -> str:
-        return self.missing if missing is None else one_of("missing", missing, MISSING)
 
     # ---- Training
 

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from sparsetable import _reads
 from sparsetable._arrays import as_rows, scalar_or_array
-from sparsetable._backend.config import TableConfig
-from sparsetable._backend.interface import Backend, Outcome, copy_of
+from sparsetable._backend.config import MISSING, TableConfig
+from sparsetable._backend.interface import Backend, Outcome, Stats, copy_of
 from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.history import History
-from sparsetable._checks import instance_of, whole_number
+from sparsetable._checks import instance_of, one_of, whole_number
 from sparsetable._store import get_device, on_its_device
 from sparsetable._store.base import Array, widened
 from sparsetable._store.signals import uninterrupted
@@ -43,6 +46,8 @@ class SparseTable:
         dtype: bool, an integer, float16, bfloat16, float32, float64 or a complex type.
         device: where the rows live: "cpu", "cuda" or "cuda:N".
         capacity: rows to make room for at once.
+        cache_rows: the most rows to keep on the device, beside those of the current batch.
+        spill: a folder for the other rows. Without it, those of a GPU are in host memory.
     """
 
     _backend: Backend
@@ -50,9 +55,17 @@ class SparseTable:
     __reversed__ = None  # Python would take the numbers below len(table) for keys
 
     def __init__(
-        self, dim: Any, *, dtype: Any = "float32", device: Any = "cpu", capacity: int = 0
+        self,
+        dim: Any,
+        *,
+        dtype: Any = "float32",
+        device: Any = "cpu",
+        capacity: int = 0,
+        cache_rows: int | None = None,
+        spill: Any = None,
     ) -> None:
-        self._attach(LocalBackend(TableConfig(dim, dtype), get_device(device)), History())
+        config = TableConfig(dim, dtype, cache_rows=cache_rows, spill=spill)
+        self._attach(LocalBackend(config, get_device(device)), History())
         if whole_number("capacity", capacity):
             self.reserve(capacity)
 
@@ -99,6 +112,26 @@ class SparseTable:
         return self._backend.stats().nbytes
 
     @property
+    def cache_rows(self) -> int | None:
+        """The most rows that are kept on the device, if the others are spilled."""
+        return self._backend.config.cache_rows
+
+    @property
+    def spill(self) -> Path | None:
+        """The folder for the rows that are not cached, if there is one."""
+        return self._backend.config.spill
+
+    def stats(self) -> dict[str, int]:
+        """Rows, bytes and waiting keys now; rows ever admitted, and ever evicted or expired.
+
+        With `cache_rows`, also the rows that are `cached`, the keys that were found there
+        (`cache_hits`), the rows that were fetched (`cache_misses`), and `spill_bytes`.
+        """
+        stats = list(self._backend.stats()._asdict().items())
+        at = Stats._fields.index("capacity")
+        return dict(stats[:at] + (stats[at + 1 :] if self.cache_rows else []))
+
+    @property
     def metadata(self) -> Any:
         """The caller's JSON, as last saved or loaded; None at first. It can be assigned."""
         return self._history.metadata
@@ -116,7 +149,8 @@ class SparseTable:
         return f"{type(self).__name__}({details})"
 
     def _details(self) -> dict[str, Any]:
-        return {"rows": len(self), "dim": self.dim, "dtype": self.dtype, "device": self.device}
+        details = {"rows": len(self), "dim": self.dim, "dtype": self.dtype, "device": self.device}
+        return details | ({"cache_rows": self.cache_rows} if self.cache_rows else {})
 
     # ---- Reading
 
@@ -149,6 +183,20 @@ class SparseTable:
     def get_into(self, keys: Any, out: Any) -> Array:
         """Fill `out` where keys have rows, leave the rest alone, and return the absent keys."""
         return _reads.get_into(self._backend, as_keys(keys, self._backend.device), out)
+
+    def prefetch(self, keys: Any, *, missing: str | None = None) -> Future[Array]:
+        """Start reading rows that are on disk or on shards, and return at once.
+
+        `result()` gives `table[keys]` as of this call. A spilled table also caches the rows, so
+        that later calls do not wait. `missing` is as in `lookup`.
+        """
+        return self._backend.prefetch(
+            as_keys(keys, self._backend.device), self._missing_or(missing)
+        )
+
+    def _missing_or(self, missing: str | None) -> str:
+        config = self._backend.config
+        return config.missing if missing is None else one_of("missing", missing, MISSING)
 
     def keys(self) -> Array:
         """Every key: in order of insertion until something is erased, then in some fixed order."""
@@ -298,10 +346,16 @@ class SparseTable:
     def __getstate__(self) -> dict[str, Any]:
         with self._backend.frozen, uninterrupted():
             state = self._backend.snapshot().to_state()
+        if self.cache_rows:
+            state["tiers"] = {
+                "cache_rows": self.cache_rows,
+                "spill": self.spill and str(self.spill),
+            }
         return {**state, "device": self.device, "metadata": self.metadata}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         snapshot = Snapshot.from_state(state)
-        backend = LocalBackend(snapshot.config, get_device(state["device"]))
+        config = replace(snapshot.config, **state["tiers"]) if "tiers" in state else snapshot.config
+        backend = LocalBackend(config, get_device(state["device"]))
         backend.restore(snapshot)
         self._attach(backend, History(metadata=state.get("metadata")))

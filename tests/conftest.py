@@ -27,6 +27,15 @@ def threads():
     st.set_num_threads(before)
 
 
+@pytest.fixture
+def spill(tmp_path_factory, monkeypatch):
+    """A spill folder, whose logs are compacted and start new files after a few rows."""
+    monkeypatch.setattr("sparsetable._store.spill.log.SEGMENT_BYTES", 16 << 10)
+    monkeypatch.setattr("sparsetable._store.spill.tier.SLACK_BYTES", 1 << 10)
+    monkeypatch.setattr("sparsetable._store.spill.tier.LEAST_PASS_BYTES", 1 << 10)
+    return tmp_path_factory.mktemp("spill")
+
+
 @pytest.fixture(scope="session")
 def cluster(tmp_path_factory):
     """The address of a Ray cluster that is started as the library starts one: on loopback only."""

@@ -7,15 +7,15 @@ Erased keys are in one log. A place in it is a value of the store's `removals`, 
 without being logged, as in `clear`, leave a gap, and no mark before the gap is trusted.
 """
 
-from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from sparsetable._backend.snapshot import Section, TableChangedError, chunk_rows
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Store, usage_at
+from sparsetable._store.base import Array, Store, usage_at
 
 _BITS = tuple(1 << bit for bit in range(8))
 _LEAST_ALLOWANCE = 4096
@@ -105,20 +105,14 @@ class ChangeLog:
         size, changed = chunk_rows(store.columns.values()), store.changed
         erased = self._erased[mark.start - self._start : self._end - self._start]
 
-        def written(start: int) -> Array:
+        def written(rows: Array | slice) -> Array:
             if self.marks.get(name) is not mark:  # a signal handler's save has taken its bit
                 raise TableChangedError
-            rows = slice(start, start + _SCAN_ROWS)
             result = (changed()[rows] & mark.bit) != 0
             if store.layout.counted and store.step > mark.step:
                 result |= store.column("usage")[rows] >= usage_at(mark.step + 1)
             return result
 
-        def chunks(names: Sequence[str]) -> Iterator[Chunk]:
-            for start in starts:
-                slots = start + xp.flatnonzero(written(start))
-                for at in range(0, len(slots), size):
-                    yield {name: store.take(name, slots[at : at + size]) for name in names}
-
-        rows = sum(int(xp.count_nonzero(written(start))) for start in starts)
+        rows = sum(int(xp.count_nonzero(written(slice(at, at + _SCAN_ROWS)))) for at in starts)
+        chunks = partial(store.stream, size=size, where=written)
         return Section(store.columns, rows, chunks, lambda: erased, len(store))

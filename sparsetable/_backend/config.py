@@ -1,8 +1,11 @@
 """A table's settings and counters, and their stored form, which is JSON."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from os import PathLike
+from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -24,6 +27,7 @@ LIMITS = {"admit_after", "max_rows"}  # the settings whose assignment may evict
 # Keys that wait for admission have no row: only their usage is kept.
 WAITING = Layout((0,), np.dtype(np.uint8), counted=True)
 _PLAIN_FIELDS = ("seed", "missing", "padding_key", "admit_after", "max_rows", "evict")
+_UNSTORED = ("returns_evicted", "cache_rows", "spill")
 _TALLIES = ("admitted", "evicted", "writes", "clock")
 _KINDS = {
     name: getattr(module, name)
@@ -35,7 +39,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class TableConfig:
-    """All of a table's settings, checked. A SparseTable has only the first two."""
+    """All of a table's settings, checked. A SparseTable has only the first and last two."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
@@ -47,12 +51,17 @@ class TableConfig:
     admit_after: int = 1
     max_rows: int | None = None
     evict: str = "lru"
-    returns_evicted: bool = False  # whether writes return the evicted rows; not stored
+    # These belong to one table in one place, and are not stored.
+    returns_evicted: bool = False  # whether writes return the evicted rows
+    cache_rows: int | None = None
+    spill: Path | None = None
 
     def __post_init__(self) -> None:
         checked: Settings = {"shape": as_row_shape(self.shape), "dtype": as_dtype(self.dtype)}
         if self.init is not None:
             checked |= self._checked_for_learning(self.init, checked["dtype"])
+        if self.cache_rows is not None or self.spill is not None:
+            checked |= as_tiers(self.cache_rows, self.spill)
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
@@ -98,11 +107,11 @@ class TableConfig:
         return {"rows": rows} if self.init is None else {"rows": rows, "waiting": WAITING.columns}
 
     def succeeding(self, other: Self) -> Self:
-        """This config, to replace `other`: with its `returns_evicted`, and a copied optimizer."""
-        if self.optimizer is None and self.returns_evicted == other.returns_evicted:
+        """This config, to replace `other`: with its unstored fields, and a copied optimizer."""
+        own = {name: getattr(other, name) for name in _UNSTORED}
+        if self.optimizer is None and all(getattr(self, name) == own[name] for name in own):
             return self
-        optimizer = self.optimizer and self.optimizer.for_table()
-        return replace(self, optimizer=optimizer, returns_evicted=other.returns_evicted)
+        return replace(self, optimizer=self.optimizer and self.optimizer.for_table(), **own)
 
 
 class Counters(NamedTuple):
@@ -147,6 +156,25 @@ def next_rule(
     if is_tame(rule):
         return rule._replace(ratio_limit=TAME_RATIO), counters
     return rule, counters._replace(extreme_betas=True)
+
+
+def as_tiers(cache_rows: Any, spill: Any, on_cpu: bool = False) -> Settings:
+    """These two fields of a config, checked."""
+    if cache_rows is None and spill is not None:
+        raise ValueError("spill needs cache_rows=, the number of rows to keep in memory")
+    if cache_rows is not None and spill is None and on_cpu:
+        raise ValueError(
+            "cache_rows needs spill=, a folder on a fast local disk for the other rows. "
+            "Only a table on a GPU can keep them in host memory."
+        )
+    if spill is not None:
+        if not isinstance(spill, str | PathLike) or spill == "":
+            raise TypeError(f"spill must be the path of a folder, got {spill!r}")
+        if re.match(r"[A-Za-z][\w+.-]+:/", str(spill)):
+            raise ValueError(f"spill must be a folder on a local disk, not the URL {spill}")
+        spill = Path(spill).expanduser().absolute()
+    rows = None if cache_rows is None else whole_number("cache_rows", cache_rows, 1)
+    return {"cache_rows": rows, "spill": spill}
 
 
 def checked_kind(name: str, value: Any, base: type) -> Any:

@@ -6,6 +6,7 @@ width. Each call takes its own lock, activates its own device, and happens whole
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
@@ -32,6 +33,11 @@ class Stats(NamedTuple):
     admitted: int
     evicted: int
     capacity: int
+    # Only of a table that has `cache_rows`:
+    cached: int = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
+    spill_bytes: int = 0
 
 
 class Backend(Protocol):
@@ -91,6 +97,9 @@ class Backend(Protocol):
         /,
     ) -> Array:
         """As `Store.pool`."""
+
+    def prefetch(self, keys: Array, missing: str, /) -> Future[Array]:
+        """As `Store.prefetch`."""
 
     def gather(self, keys: Array, names: Sequence[str] | None = None) -> Chunk:
         """Columns for flat keys; by default the optimizer's. An absent key has starting values."""

@@ -4,13 +4,13 @@ Those that are on this CPU and have no policy are planned and committed in one c
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from sparsetable._backend.interface import Backend, Outcome
 from sparsetable._backend.local import LocalBackend
-from sparsetable._store import CPU
 from sparsetable._store.base import Gradient
 from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.cpu.store import CpuStore
 from sparsetable._store.lock import writing_all
 from sparsetable.optim import Optimizer
 
@@ -32,9 +32,14 @@ class JointStep(NamedTuple):
     others: dict[int, Any]  # what `prepare` gave, for each table that is not in `compiled`
 
 
+def is_in_reach(backend: Backend) -> TypeGuard[LocalBackend]:
+    """Whether the kernels can reach all its rows."""
+    return type(backend) is LocalBackend and type(backend.store) is CpuStore
+
+
 def cpu_backends(backends: Sequence[Backend]) -> list[LocalBackend] | None:
     """The same, if the kernels can reach the rows of them all."""
-    local = [each for each in backends if type(each) is LocalBackend and each.device is CPU]
+    local = [each for each in backends if is_in_reach(each)]
     return local if len(local) == len(backends) else None
 
 
@@ -43,7 +48,7 @@ def prepare_all(request: Request) -> JointStep:
     stores, gradients, rules, revisions, others = [], [], [], [], []
     try:
         for number, backend in enumerate(request.backends):
-            if type(backend) is LocalBackend and backend.device is CPU:
+            if is_in_reach(backend):
                 store: Any = backend.store
                 revision = store.revision  # first, so that it is no newer than the rule
                 if (rule := backend.plain_rule(request.optimizers[number])) is not None:

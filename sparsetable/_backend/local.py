@@ -14,7 +14,7 @@ from sparsetable._backend.policy import FIRST_TICK, Change, Edit, tick_of
 from sparsetable._backend.snapshot import Snapshot, TableChangedError
 from sparsetable._backend.stores import Stores
 from sparsetable._checks import whole_number
-from sparsetable._store import get_device
+from sparsetable._store import CPU, get_device
 from sparsetable._store.base import (
     MAX_ROWS,
     Array,
@@ -62,7 +62,7 @@ class LocalBackend:
         self.stores, self.store = stores, (store := stores.rows)
         # The store's own methods, since one more call would slow a small read by a quarter.
         self.contains, self.has, self.find = store.contains, store.has, store.find
-        self.read, self.pool = store.read, store.pool
+        self.read, self.pool, self.prefetch = store.read, store.pool, store.prefetch
 
     def _set_config(self, config: TableConfig, counters: Counters) -> None:
         unbounded = config.max_rows is None and config.admit_after == 1
@@ -102,8 +102,8 @@ class LocalBackend:
             store, logs = self.store, self.stores.logs
             nbytes = sum(log.nbytes + log.store.nbytes for log in logs.values())
             waiting = len(logs["waiting"].store) if "waiting" in logs else 0
-            evicted = self._counters.evicted
-            return Stats(len(store), nbytes, waiting, store.created, evicted, store.capacity)
+            counts = waiting, store.created, self._counters.evicted
+            return Stats(len(store), nbytes, *counts, store.capacity, *store.cache_stats())
 
     @property
     def step(self) -> int:
@@ -115,7 +115,7 @@ class LocalBackend:
 
     def export(self, names: Sequence[str]) -> Chunk:
         with self.lock.reading:
-            return {name: self.store.span(name, 0, len(self.store), copy=True) for name in names}
+            return self.store.rows_in(names, 0, len(self.store), copy=True)
 
     def scan(self, names: Sequence[str], size: int) -> Iterator[Chunk]:
         with self.lock.reading:
@@ -133,8 +133,7 @@ class LocalBackend:
         with self.lock.reading:
             if self.removals(store) != removals:
                 raise removed_error()
-            span = self.stores.logs[store].store.span
-            return {name: span(name, start, stop, copy=True) for name in names}
+            return self.stores.logs[store].store.rows_in(names, start, stop, copy=True)
 
     # ---- Writing
 
@@ -357,7 +356,10 @@ class LocalBackend:
             raise TableChangedError
 
     def sibling(self, device: str) -> Self:
-        return type(self)(self.config.succeeding(self.config), get_device(device))
+        config, target = self.config.succeeding(self.config), get_device(device)
+        if config.cache_rows and config.spill is None and target is CPU:  # where the rest were
+            config = replace(config, cache_rows=None)
+        return type(self)(config, target)
 
     def mark(self, name: str, state: bool = True, instead_of: str | None = None) -> None:
         with self.frozen, uninterrupted():

@@ -179,7 +179,7 @@ class Change:
     def _plan_eviction(self, slots: Array, keys: Array) -> None:
         store = self.rows.log.store
         if self.config.returns_evicted and len(keys):
-            self.evicted = {name: store.take(name, slots) for name in store.columns}
+            self.evicted = store.rows_at(store.columns, slots)
         self.rows.plan_erase(keys)
         self.counters = self.counters._replace(evicted=self.counters.evicted + len(keys))
 
@@ -195,7 +195,10 @@ class Change:
                 self._trim(self.waiting, self.waiting.trim_to, "lru")
             if self.config.max_rows is not None and self.rows.write is not None:
                 self._age(self.config.max_rows)
-        except MemoryError:  # the call has taken effect, and the next write does what is left
+        except (
+            MemoryError,
+            OSError,
+        ):  # the call has taken effect, and the next write does what is left
             pass
 
     def _trim(self, edit: Edit, limit: int, order: str) -> None:
@@ -206,7 +209,7 @@ class Change:
             keys, is_rows = store.take("keys", slots), edit is self.rows
             evicted = self.evicted
             if is_rows and self.config.returns_evicted:
-                own = {name: store.take(name, slots) for name in store.columns}
+                own = store.rows_at(store.columns, slots)
                 evicted = join_chunks([evicted, own], store.device.xp)
             edit.log.note_erased(store.run(store.plan_erase(keys)))
             if is_rows:

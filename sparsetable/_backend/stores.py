@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from sparsetable._backend.changes import ChangeLog
-from sparsetable._backend.config import WAITING, Counters, TableConfig
+from sparsetable._backend.config import WAITING, Counters, TableConfig, as_tiers
 from sparsetable._backend.policy import Edit
 from sparsetable._backend.snapshot import (
     RepeatedKeyError,
@@ -15,7 +15,9 @@ from sparsetable._backend.snapshot import (
     TableChangedError,
     chunk_rows,
 )
+from sparsetable._store import CPU
 from sparsetable._store.base import Array, Chunk, Device, Index, Store
+from sparsetable._store.spill.store import SpilledStore
 
 _IDENTITIES = itertools.count(secrets.randbits(62))  # random, to differ between processes
 
@@ -24,7 +26,7 @@ class Stores:
     """The "rows" and, if the table learns, the keys that are "waiting". They share one lock."""
 
     def __init__(self, config: TableConfig, device: Device) -> None:
-        self.rows = device.new_store(config.layout)
+        self.rows = _new_rows(config, device)
         self.logs = {"rows": ChangeLog(self.rows)}
         self._verifiers: dict[str, Callable[[str], None]] = {}  # of stores that are mapped
         self._identity = next(_IDENTITIES)
@@ -58,9 +60,7 @@ class Stores:
         def spans(names: Sequence[str]) -> Iterator[Chunk]:
             for column in names:
                 verify(column)  # or its damage would be passed on under a fresh checksum
-            size = chunk_rows(store.columns[column] for column in names)
-            for at in range(0, rows, size):
-                yield {column: store.span(column, at, min(at + size, rows)) for column in names}
+            yield from store.stream(names, chunk_rows(store.columns[column] for column in names))
 
         def index() -> Index | None:
             verify("index")
@@ -114,6 +114,13 @@ class Stores:
             rows = {column: written.column(column) for column in names}
             effects[name] = rows, erased[~written.has(erased)]
         return effects
+
+
+def _new_rows(config: TableConfig, device: Device) -> Store:
+    if config.cache_rows is None:
+        return device.new_store(config.layout)
+    as_tiers(config.cache_rows, config.spill, on_cpu=device is CPU)
+    return SpilledStore(config.layout, device, config.cache_rows, config.spill)
 
 
 def _sections(snapshots: Sequence[Snapshot]) -> Iterator[tuple[str, Section]]:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sparsetable._backend.config import Counters, Settings, TableConfig, to_settings
+from sparsetable._backend.folding import folded
 from sparsetable._backend.interface import Backend
-from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import (
@@ -22,8 +22,9 @@ from sparsetable._checkpoint.manifest import (
 from sparsetable._checkpoint.reading import Files, settings_of, with_newest
 from sparsetable._checkpoint.saving import Lineage, Order, Saving
 from sparsetable._checkpoint.writing import write_part
-from sparsetable._store import CPU
 from sparsetable._store.signals import uninterrupted
+
+_SMALL_DELTAS = 32 << 20  # bytes
 
 
 class Source(NamedTuple):
@@ -187,7 +188,11 @@ def what_is_new(
     own = {} if config.missing == source.missing else {"missing": config.missing}
     ids, saves = [save.id for save in manifest.saves], manifest.saves
     if source.id in ids and _is_alike(config, newer) and not backend.is_mapped:
-        saves = saves[ids.index(source.id) + 1 :]
+        deltas = saves[ids.index(source.id) + 1 :]
+        # Deltas are applied from memory, while a whole table is streamed into new stores.
+        rows = sum(piece.rows for delta in deltas for _, piece in delta.pieces())
+        fit = rows <= (config.cache_rows or rows) or sum(d.size for d in deltas) <= _SMALL_DELTAS
+        saves = deltas if fit else saves
     return saves, own
 
 
@@ -212,9 +217,7 @@ def compact(folder: Folder) -> None:
 
 
 def _compacted(table: Manifest, order: Order, number: int) -> Manifest:
-    backend = LocalBackend(settings_of(table)[0], CPU)
-    with Files(table, table.saves, "loading") as files:
-        backend.restore(*files.snapshots())
-    part = write_part(backend.snapshot(state=table.state), order, number)
+    with Files(table, table.saves, "reading") as files:
+        part = write_part(folded(files.snapshots()), order, number)
     # Under the same id and writer, so that trainers and replicas carry on.
     return replace(table, saves=[Save(table.id, [part])])

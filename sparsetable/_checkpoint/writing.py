@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._backend.snapshot import Section, Snapshot, row_bytes
+from sparsetable._backend.snapshot import RepeatedKeyError, Section, Snapshot, row_bytes
 from sparsetable._checkpoint.manifest import Entry, Part, Piece
 from sparsetable._checkpoint.npy import Writer
 from sparsetable._checkpoint.progress import Advance, progress
@@ -39,7 +39,8 @@ def write_part(
 def _new_index(section: Section) -> Index | None:
     """For rows that come from a store with another kind of index, or from several."""
     keys = CPU.new_store(Layout((0,), np.dtype(np.uint8)))
-    keys.load(Section({"keys": KEYS}, section.rows, section.chunks))
+    if not keys.load(Section({"keys": KEYS}, section.rows, section.chunks)):
+        raise RepeatedKeyError("rows")
     return keys.export_index()
 
 

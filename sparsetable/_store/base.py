@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
@@ -33,6 +34,7 @@ MAX_COUNT = 2**COUNT_BITS - 1
 # Rows of equal usage go by key * SCRAMBLE, since small ids are often the popular ones. An odd
 # factor keeps the keys distinct.
 SCRAMBLE = -0x61C8864680B583EB
+_MASK_ROWS = 1 << 19
 
 
 def steps_of(usage: Array) -> Array:
@@ -71,6 +73,19 @@ def join_chunks(chunks: Iterable[Chunk | None], xp: ModuleType = np) -> Chunk | 
 def unrepeated(strides: Sequence[int]) -> tuple[Any, ...]:
     """The index that takes each element of a broadcast array once, as a view."""
     return *(slice(None if stride else 1) for stride in strides), ...
+
+
+def fulfil(future: Future[Any], work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    try:
+        future.set_result(work(*arguments))
+    except Exception as error:
+        future.set_exception(error)
+    return future
+
+
+def at_once(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
+    """A future that is done, for work that has nothing to wait for."""
+    return fulfil(Future(), work, *arguments)
 
 
 OVERFLOW_MESSAGE = (
@@ -315,6 +330,10 @@ class Store(ABC):
     @abstractmethod
     def nbytes(self) -> int: ...
 
+    def cache_stats(self) -> tuple[int, ...]:
+        """The last fields of `Stats`, if only some rows are on the device."""
+        return ()
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -360,6 +379,10 @@ class Store(ABC):
     ) -> Array:
         """A row for each bag. With "max", `winners` gets the position that each element is from."""
 
+    def prefetch(self, keys: Array, missing: str) -> Future[Array]:
+        """`read`, of the rows as they are now, without waiting for those that are slow to come."""
+        return at_once(self.read, keys, missing)
+
     def gather(self, keys: Array, names: Iterable[str]) -> Chunk:
         """Some columns for flat `keys`. An absent key gets each column's `first`."""
         slots, chunk = self.find(keys), {}
@@ -389,6 +412,30 @@ class Store(ABC):
         """column(name)[slots]"""
         rows = self.device.copy_rows(self._matrix(name), slots, None, gather=True)
         return rows.reshape(len(slots), *self.columns[name].shape)
+
+    def rows_in(self, names: Iterable[str], start: int, stop: int, copy: bool = False) -> Chunk:
+        """`span` of several columns."""
+        return {name: self.span(name, start, stop, copy) for name in names}
+
+    def rows_at(self, names: Iterable[str], slots: Array) -> Chunk:
+        """`take` of several columns."""
+        return {name: self.take(name, slots) for name in names}
+
+    def stream(
+        self, names: Sequence[str], size: int, where: Callable[[Any], Array] | None = None
+    ) -> Iterator[Chunk]:
+        """All rows, up to `size` at a time, in an order that holds while the store is frozen.
+
+        `where` chooses among them: it gives a mask for a slice or an array of slots.
+        """
+        rows, block = len(self), size if where is None else max(size, _MASK_ROWS)
+        for start in range(0, rows, block):
+            if where is None:
+                yield self.rows_in(names, start, min(start + size, rows))
+                continue
+            slots = start + self.device.xp.flatnonzero(where(slice(start, start + block)))
+            for at in range(0, len(slots), size):
+                yield self.rows_at(names, slots[at : at + size])
 
     @abstractmethod
     def ranked_up_to(self, bits: int, rank: int, tie_break: int) -> tuple[Array, Array]:

@@ -306,6 +306,34 @@ cdef class writing_all:
         resume()
 
 
+@cython.final
+cdef class writing_if_free:
+    """`writing`, unless the lock is frozen or has a writer, or this thread reads. It says which."""
+
+    cdef Lock lock
+    cdef bint is_held
+
+    def __cinit__(self, Lock lock not None):
+        self.lock = lock
+
+    def __enter__(self):
+        defer()
+        try:
+            if not (self.lock.turns or own_reads(self.lock)):
+                self.lock.acquire_write()
+                self.is_held = True
+        except BaseException:
+            resume()
+            raise
+        return self.is_held
+
+    def __exit__(self, kind, error, traceback):
+        if self.is_held:
+            self.is_held = False
+            self.lock.release_write()
+        resume()
+
+
 cdef set live_locks():
     return {reference() for reference in locks.copy()} - {None}
 

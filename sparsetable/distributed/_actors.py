@@ -33,6 +33,12 @@ class Spec:
     threads: int
     detached: bool
     settings: Settings  # the first ones, which give the rows' shape and dtype
+    cache_rows: int | None = None
+    spill: str | None = None
+
+    @property
+    def tiers(self) -> Settings:
+        return {"cache_rows": self.cache_rows, "spill": self.spill}
 
 
 class _Record:

@@ -394,7 +394,8 @@ class ShardedBackend:
 
     def _reopen(self, snapshot: Snapshot) -> None:
         """Become an empty table with the snapshot's settings and counters, on the same shards."""
-        make = partial(ShardRows, snapshot.config, snapshot.counters, self.routing)
+        config = replace(snapshot.config, **self.session.actors.spec.tiers)
+        make = partial(ShardRows, config, snapshot.counters, self.routing)
         parts, shards = snapshot.part_counters, self.session.shards
         tallies = [parts[i].tallies() if len(parts) == len(shards) else None for i in shards]
         self.session.open([partial(make, i, tallies[i]) for i in shards], snapshot.config.missing)

@@ -80,7 +80,8 @@ def read_into_shards(backend: ShardedBackend, manifest: Manifest, verify: bool) 
     backend.require_room_for(config)
     if verify:
         session.verify([partial(_verify, manifest, routing, i) for i in session.shards])
-    session.open([partial(_read, manifest, routing, i) for i in session.shards], config.missing)
+    read = partial(_read, manifest, routing, session.actors.spec.tiers)
+    session.open([partial(read, i) for i in session.shards], config.missing)
 
 
 def _same_routing(saves: list[Save], routing: Routing) -> bool:
@@ -105,14 +106,15 @@ def _verify(manifest: Manifest, routing: Routing, shard: int) -> None:
                 routing.check(chunk["keys"], None)
 
 
-def _read(manifest: Manifest, routing: Routing, shard: int) -> ShardRows:
+def _read(manifest: Manifest, routing: Routing, tiers: dict[str, Any], shard: int) -> ShardRows:
     def keep(keys: Array) -> Array:
         routing.check(keys, None)
         return routing.owners(keys) == shard
 
     newest = manifest.saves[-1]
     tallies = newest.parts[shard].notes["counters"] if _same_routing([newest], routing) else None
-    rows = ShardRows(*settings_of(manifest), routing, shard, tallies)
+    config, counters = settings_of(manifest)
+    rows = ShardRows(replace(config, **tiers), counters, routing, shard, tallies)
     own = rows.settings()
     if _same_routing(manifest.saves, routing):
         files = _files_of(manifest, routing, shard, "loading")

@@ -38,7 +38,9 @@ class ShardRows:
         keys is given that one's `tallies`, and any other takes an equal part of the table's.
         """
         self.routing, self.number = routing, number
-        self.backend = LocalBackend(replace(config, max_rows=self._portion(config.max_rows)), CPU)
+        cache_rows = config.cache_rows and max(routing.portion(config.cache_rows, number), 1)
+        config = replace(config, max_rows=self._portion(config.max_rows), cache_rows=cache_rows)
+        self.backend = LocalBackend(config, CPU)
         if tallies is None:
             tallies = {name: routing.portion(n, number) for name, n in counters.tallies().items()}
         self.backend.counters = counters._replace(**tallies)

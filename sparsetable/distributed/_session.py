@@ -75,7 +75,8 @@ class Session:
         self.actors, self.trainer, self.timeout = actors, trainer, timeout
         self.shards = range(len(actors.handles))
         # The settings as this handle last heard of them. `missing` and the rates are its own.
-        self.config, self.counters = from_settings(actors.spec.settings)
+        config, self.counters = from_settings(actors.spec.settings)
+        self.config = replace(config, **actors.spec.tiers)
         self.assumptions = Assumptions("", None)
         self._evicted: list[Chunk | None] = []  # rows that no caller has been given yet
         self._prefetches: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
@@ -373,6 +374,9 @@ class Session:
             self._await_prefetches()
             self._threads.shutdown()
             if stop:
+                if self.config.spill:  # a process that is killed leaves its files
+                    with suppress(ShardLostError):
+                        self._all("end")
                 self.actors.stop()
             elif self.writes:
                 with suppress(ShardLostError):

@@ -31,7 +31,7 @@ from sparsetable.optim import Optimizer
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.1  # between looks at a lease's expiry
-_WITHOUT_ROWS = ("ping", "lease", "release", "verify", "open")
+_WITHOUT_ROWS = ("ping", "lease", "release", "verify", "open", "end")
 
 
 class _Done(NamedTuple):
@@ -367,6 +367,10 @@ class Shard:
         self._forget()
         self.is_opening = True
         self.rows = await self._work(caller, "writing", make)
+
+    async def end(self, caller: Caller) -> None:
+        await self._until(lambda: self.job is None)
+        self._forget()
 
     async def release(self, caller: Caller, ceiling: Magnitudes | None) -> None:
         """End a lease. One that failed has no `ceiling`, and may not even have begun here."""

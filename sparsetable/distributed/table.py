@@ -5,7 +5,6 @@ from __future__ import annotations
 import reprlib
 import secrets
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -14,7 +13,7 @@ from typing import Any, Self, cast
 
 import ray
 
-from sparsetable._backend.config import Counters, to_settings
+from sparsetable._backend.config import Counters, as_tiers, to_settings
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.folder import Folder, PathLike
@@ -40,7 +39,6 @@ from sparsetable.distributed._backend import ShardedBackend
 from sparsetable.distributed._checkpoints import ShardedHistory
 from sparsetable.distributed._messages import ShardLostError
 from sparsetable.embedding import EmbeddingTable
-from sparsetable.keys import as_keys
 
 _NAMESPACE = "sparsetable"
 _TIMEOUT = 60.0
@@ -68,8 +66,8 @@ class ShardedTable(EmbeddingTable):
         namespace: Ray's, for the names.
         detached: whether the shards outlive this process.
         timeout: seconds after which a silent shard is lost, or a missing trainer is named.
-        settings: EmbeddingTable's. `max_rows` and `capacity` are divided among the shards, and
-            the only `device` is "cpu".
+        settings: EmbeddingTable's. `max_rows`, `capacity` and `cache_rows` are divided among the
+            shards, `spill` is a folder on each one's machine, and the only `device` is "cpu".
     """
 
     _backend: ShardedBackend
@@ -96,6 +94,7 @@ class ShardedTable(EmbeddingTable):
         # Everything is checked before Ray starts.
         require_cpu(settings.get("device", "cpu"))
         max_rows, capacity = settings.pop("max_rows", None), settings.pop("capacity", 0)
+        tiers = as_tiers(settings.pop("cache_rows", None), settings.pop("spill", None), on_cpu=True)
         model = EmbeddingTable(dim, **settings)
         title = f"table-{secrets.token_hex(4)}" if name is None else as_text("name", name)
         sections = as_list("height_sections", height_sections, whole_number)
@@ -116,6 +115,8 @@ class ShardedTable(EmbeddingTable):
             threads=whole_number("threads", threads, 1, MAX_THREADS),
             detached=instance_of("detached", detached, bool),
             settings=to_settings(model._backend.config, Counters()),
+            cache_rows=tiers["cache_rows"],
+            spill=tiers["spill"] and str(tiers["spill"]),
         )
         config = replace(model._backend.config, max_rows=as_max_rows(max_rows, shards))
         whole_number("capacity", capacity, 0, shards * MAX_ROWS)
@@ -243,16 +244,6 @@ class ShardedTable(EmbeddingTable):
         except RuntimeError as error:
             return {**place, "unusable": repr(str(error))}
 
-    # ---- Reading ahead
-
-    def prefetch(self, keys: Any, *, missing: str | None = None) -> Future[Array]:
-        """Start a `lookup`, and return at once. `result()` gives the rows.
-
-        They have every write that had returned when `prefetch` was called, and none that this
-        handle makes afterwards.
-        """
-        return self._backend.prefetch(as_keys(keys), self._missing_or(missing))
-
     # ---- Checkpoints
 
     @classmethod
@@ -298,6 +289,7 @@ class ShardedTable(EmbeddingTable):
             "threads": self._spec.threads,
             "namespace": self.namespace,
             "timeout": self.timeout,
+            **self._spec.tiers,
         }
         return {**super().__getstate__(), "placement": placement}
 

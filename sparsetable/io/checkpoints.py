@@ -1,8 +1,10 @@
 """Opening, checking and compacting the folders that `save` writes."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from sparsetable._backend.config import Settings, as_tiers
 from sparsetable._backend.local import LocalBackend
 from sparsetable._checkpoint import bundle, collection, history
 from sparsetable._checkpoint.folder import Folder, PathLike
@@ -14,14 +16,21 @@ from sparsetable._checkpoint.reading import (
     with_newest,
 )
 from sparsetable._checkpoint.saving import Lineage
-from sparsetable._store import get_device
+from sparsetable._store import CPU, get_device
 from sparsetable._store.base import Device
 from sparsetable.collection import Feature, TableCollection
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.table import SparseTable
 
 
-def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
+def load(
+    path: PathLike,
+    *,
+    device: Any = "cpu",
+    mmap: bool = False,
+    cache_rows: int | Mapping[str, int] | None = None,
+    spill: Any = None,
+) -> Any:
     """The table or TableCollection in a checkpoint, with all its settings and state.
 
     A damaged, missing or foreign checkpoint raises CheckpointError, naming the file.
@@ -31,19 +40,36 @@ def load(path: PathLike, *, device: Any = "cpu", mmap: bool = False) -> Any:
         device: where the rows are to live.
         mmap: open it read-only, in constant time, with pages that processes share. This needs a
             full save, and leaves the checksums to `verify`.
+        cache_rows: the most rows to keep on the device. For a collection, it is for each table; or
+            it is a dict by name, and the tables that it leaves out are wholly in memory.
+        spill: a folder for the other rows.
     """
     target = get_device(device)
     if mmap and target.name != "cpu":
         raise ValueError("mmap=True needs device='cpu'; a GPU's table is read into its memory")
-    return with_newest(Folder.at(path), lambda manifest: _open(manifest, target, mmap))
+    if mmap and (cache_rows is not None or spill is not None):
+        raise ValueError("a mapped table is read from its checkpoint; give mmap or cache_rows")
+    return with_newest(Folder.at(path), lambda saved: _open(saved, target, mmap, cache_rows, spill))
 
 
-def _open(manifest: Manifest, device: Device, mmap: bool) -> Any:
+def _open(
+    manifest: Manifest, device: Device, mmap: bool, cache_rows: Any = None, spill: Any = None
+) -> Any:
+    def empty(table: Manifest, name: str | None = None) -> SparseTable:
+        if name is None or not isinstance(cache_rows, Mapping):
+            return _empty(table, device, mmap, as_tiers(cache_rows, spill, device is CPU))
+        if unknown := cache_rows.keys() - manifest.tables.keys():
+            raise ValueError(
+                f"cache_rows names {sorted(unknown)}, but the tables are {list(manifest.tables)}"
+            )
+        tiers = as_tiers(cache_rows[name], spill, device is CPU) if name in cache_rows else {}
+        return _empty(table, device, mmap, tiers)
+
     if manifest.settings.get("kind") != collection.KIND:
-        table = _empty(manifest, device, mmap)
+        table = empty(manifest)
         table._history.load(table._backend, manifest, mmap)
         return table
-    tables = {name: _empty(table, device, mmap) for name, table in manifest.tables.items()}
+    tables = {name: empty(table, name) for name, table in manifest.tables.items()}
     with blaming(manifest.path):
         features = {name: Feature(**each) for name, each in manifest.settings["features"].items()}
         result = TableCollection(tables, features)
@@ -52,8 +78,8 @@ def _open(manifest: Manifest, device: Device, mmap: bool) -> Any:
     return result
 
 
-def _empty(manifest: Manifest, device: Device, mmap: bool) -> SparseTable:
-    config = settings_of(manifest)[0]
+def _empty(manifest: Manifest, device: Device, mmap: bool, tiers: Settings) -> SparseTable:
+    config = replace(settings_of(manifest)[0], **tiers)
     with blaming(manifest.path):
         backend = LocalBackend(config, device)
     kind = SparseTable if config.init is None else EmbeddingTable
@@ -108,7 +134,7 @@ def verify(path: PathLike) -> dict[str, Any]:
 def compact(path: PathLike) -> None:
     """Rewrite a checkpoint's deltas and shards as one full save, which can be mapped.
 
-    The table is in memory meanwhile. Tables that save to the folder, or refresh from it, carry on.
+    Only keys are in memory meanwhile. Tables that save to the folder, or refresh from it, carry on.
     """
     history.compact(Folder.at(path))
 

@@ -59,7 +59,7 @@ class TableModule(nn.Module):
             if rows_device is not None:
                 _move_rows(table, rows_device)
         source = RuleSource.NONE if table.optimizer is None else source
-        rows_stay = rows_device is not None or table._backend.is_shared
+        rows_stay = rows_device is not None or _stays(table)
         data = first_value(table).to(device if rows_stay or device.type == "meta" else None)
         # Not by register_parameter, which Accelerate patches to make a copy.
         self._parameters["anchor"] = Anchor.of(table, data, True, source.value, rows_stay)
@@ -93,7 +93,7 @@ class TableModule(nn.Module):
         if instance_of("table", table, EmbeddingTable) is old.table:
             return
         source = RuleSource.NONE if table.optimizer is None else RuleSource.TABLE
-        rows_stay = old.rows_stay or table._backend.is_shared
+        rows_stay = old.rows_stay or _stays(table)
         data = first_value(table).to(old.device if rows_stay else None, old.dtype)
         if old.lineage is None:
             anchor = Anchor.of(table, data, old.requires_grad, source.value, rows_stay)
@@ -324,6 +324,11 @@ def _used_positions(starts: Tensor, lengths: Tensor) -> Tensor:
 
 def _new_seed() -> int:
     return int(torch.randint(2**63 - 1, (), device="cpu"))
+
+
+def _stays(table: EmbeddingTable) -> bool:
+    """Whether its rows stay where they are when the model moves."""
+    return table._backend.is_shared or table.cache_rows is not None
 
 
 def _new_table(dim: tuple[Any, ...], settings: dict[str, Any]) -> EmbeddingTable:

@@ -21,27 +21,38 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(applies, items)
 
 
-@pytest.fixture(params=["cpu", *GPUS])
+SPILLED = ["spilled", *(f"{gpu} over host" for gpu in GPUS)]
+
+
+def local_maker(kind, request):
+    where = request.param
+    if where == "spilled":
+        return partial(kind, cache_rows=5, spill=request.getfixturevalue("spill"))
+    make = maker(kind, where.removesuffix(" over host"))
+    return partial(make, cache_rows=5) if where in SPILLED else make
+
+
+@pytest.fixture(params=["cpu", *GPUS, *SPILLED])
 def new_local_table(request):
     """Makes a SparseTable, for what shards do not promise: positions, order and integers."""
-    return maker(st.SparseTable, request.param)
+    return local_maker(st.SparseTable, request)
 
 
-@pytest.fixture(params=["cpu", "halves", "sharded", *GPUS])
+@pytest.fixture(params=["cpu", "halves", "sharded", *GPUS, *SPILLED])
 def new_table(request):
     """Makes a SparseTable, or a ShardedTable whose absent rows are zeros."""
     if request.param == "sharded":
         return partial(request.getfixturevalue("new_sharded"), shards=2, init=st.init.Constant(0))
     if request.param == "halves":
         return in_halves(st.SparseTable)
-    return maker(st.SparseTable, request.param)
+    return local_maker(st.SparseTable, request)
 
 
-@pytest.fixture(params=["cpu", "halves", "sharded", *GPUS])
+@pytest.fixture(params=["cpu", "halves", "sharded", *GPUS, *SPILLED])
 def new_embedding(request):
     """Makes an EmbeddingTable."""
     if request.param == "sharded":
         return partial(request.getfixturevalue("new_sharded"), shards=2)
     if request.param == "halves":
         return in_halves(st.EmbeddingTable)
-    return maker(st.EmbeddingTable, request.param)
+    return local_maker(st.EmbeddingTable, request)

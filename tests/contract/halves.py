@@ -10,7 +10,7 @@ from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.routing import Routing
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._store import CPU
-from sparsetable._store.base import absent_error, join_chunks
+from sparsetable._store.base import absent_error, at_once, join_chunks
 from sparsetable._store.lock import Lock
 
 ROUTING = Routing(2)
@@ -101,6 +101,9 @@ class Halves:
         kept = keys[keys != layout.padding_key]
         own.write(kept, self.read(kept, missing).reshape(len(kept), layout.width))
         return own.pool(keys, offsets, mode, weights, missing, winners)
+
+    def prefetch(self, keys, missing):
+        return at_once(self.read, keys, missing)
 
     def gather(self, keys, names=None):
         with self.lock.reading:

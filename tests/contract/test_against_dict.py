@@ -78,6 +78,7 @@ def test_a_table_behaves_like_a_dict(new_table, dtype):
             pickled = pickle.dumps(self.table)
             self.teardown()
             self.table = pickle.loads(pickled)
+            self.in_order &= self.table.cache_rows is None  # which streams in the order of its log
 
         @invariant()
         def agrees(self):
@@ -95,7 +96,7 @@ def test_a_large_table_stays_right_while_its_index_grows(new_local_table, thread
     threads(count)
     rng, table = np.random.default_rng(shift), new_local_table((), dtype="int64")
     model = np.zeros(2_500_000, np.int64)  # 0: absent
-    for turn in range(1, 70):
+    for turn in range(1, 8 if table.cache_rows else 70):  # that has the same index
         written, erased = (
             rng.integers(0, len(model), rng.integers(1, n)) for n in (120_000, 20_000)
         )

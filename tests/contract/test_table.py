@@ -233,7 +233,8 @@ def test_copies_are_equal_and_independent(new_table, dtype, clone):
 def test_repr_says_what_the_table_is(new_local_table, dtype):
     table = new_local_table((2, 2), dtype=dtype)
     table[EDGE_KEYS] = 1
-    assert repr(table) == f"SparseTable(rows=8, dim=(2, 2), dtype={dtype}, device={table.device})"
+    place = table.device + (", cache_rows=5" if table.cache_rows else "")
+    assert repr(table) == f"SparseTable(rows=8, dim=(2, 2), dtype={dtype}, device={place})"
 
 
 def test_reserve_shrink_and_clear(new_table):

@@ -2,12 +2,15 @@
 
 import os
 import shutil
+from dataclasses import replace
 from operator import delitem
 from unittest.mock import patch
 
 import numpy as np
 
 import sparsetable as st
+from sparsetable._backend.local import LocalBackend
+from sparsetable._store import CPU
 from tests.checkpoints.common import everything, listed, names
 from tests.test_concurrency import enters
 
@@ -30,6 +33,7 @@ SCENES = {
     "reserve": ("bounded", lambda s, t: t.reserve(10 * s.size)),
     "shrink": ("bounded", lambda s, t: t.shrink()),
     "restore": ("bounded", lambda s, t: t._backend.restore(s.spare._backend.snapshot())),
+    "spilled update": ("spilled", lambda s, t: t.update(s.keys, s.rows)),
     "SelectedRows.set": ("selected", lambda s, t: t.set(s.keys, s.rows)),
     "erase": ("loaded", lambda s, t: t.erase(s.keys)),
     "clear": ("loaded", lambda s, t: t.clear()),
@@ -88,6 +92,14 @@ class Stage:
     def unbounded(self):
         table = self.model.copy()
         table.max_rows, table.admit_after = None, 1
+        return table
+
+    def spilled(self):
+        config = replace(self.model._backend.config, cache_rows=2, spill=self.root / "spill")
+        backend = LocalBackend(config, CPU)
+        backend.restore(self.model._backend.snapshot())
+        table = st.EmbeddingTable.from_backend(backend)
+        table.update(self.keys[:1] - 1, self.rows[:1])  # so that a changed row has to leave
         return table
 
     def _publish(self, name):

@@ -1,0 +1,227 @@
+"""Where a log keeps its bytes: in files that are read past the page cache, or in host memory."""
+
+import errno
+import fcntl
+import os
+import secrets
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from sparsetable._store.base import Array
+from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.spill.reads import read_in_turn, read_together
+
+Fill: TypeAlias = Callable[[Array], None]
+Found: TypeAlias = tuple[slice, Array, Array]  # which records, some bytes, and each one's start
+
+_PATTERN = "sparsetable-*.spill"
+_SECTOR, _BLOCK = 512, 4096
+_GAP = 8 << 10  # reading this much that is not wanted costs less than another read
+_LONGEST_READ = 1 << 20
+_BUFFER_BYTES = 16 << 20
+_THREADS = 16
+
+
+class Blob(Protocol):
+    """Bytes that are only ever appended to."""
+
+    size: int
+
+    def takes(self, nbytes: int) -> bool: ...
+    def append(self, nbytes: int, fill: Fill) -> None: ...
+
+
+class Medium(Protocol):
+    is_slow: bool
+
+    def new_blob(self, room: int) -> Blob: ...
+
+    def read(
+        self, blobs: Sequence[Any], numbers: Array, offsets: Array, size: int
+    ) -> Iterator[Found]:
+        """`size` bytes at each of some places, which are sorted: a blob's number and an offset."""
+
+
+class Block:
+    def __init__(self, room: int) -> None:
+        self.data, self.size = np.empty(room, np.uint8), 0
+
+    def takes(self, nbytes: int) -> bool:
+        return self.size + nbytes <= len(self.data)
+
+    def append(self, nbytes: int, fill: Fill) -> None:
+        fill(self.data[self.size : self.size + nbytes])
+        self.size += nbytes
+
+
+class HostMemory:
+    is_slow = False
+
+    def new_blob(self, room: int) -> Block:
+        return Block(room)
+
+    def read(
+        self, blobs: Sequence[Block], numbers: Array, offsets: Array, size: int
+    ) -> Iterator[Found]:
+        bounds = np.searchsorted(numbers, np.arange(len(blobs) + 1))
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
+            own = slice(bounds[number], bounds[number + 1])
+            yield own, blobs[number].data, offsets[own]
+
+
+class File:
+    """It is read by its descriptor alone, so it outlives its name and its folder.
+
+    Its lock shows other processes that it is in use. A forked child reads it as it was at the fork,
+    and appends to files of its own.
+    """
+
+    def __init__(self, folder: Path, room: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / _PATTERN.replace("*", secrets.token_hex(8))
+        self.size, self._room, self._owner, self._folder = 0, room, os.getpid(), folder
+        self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False  # a later handler may save
+        remove = weakref.finalize(self, _remove, path, self._owner)
+        if not _try_lock(self.descriptor):  # nobody could tell later that its process has died
+            remove()
+        self.is_direct = _bypass_cache(self.descriptor)
+        self._partial = np.empty(0, np.uint8)  # the last block, which the next append writes again
+
+    def takes(self, nbytes: int) -> bool:
+        return self.size + nbytes <= self._room and self._owner == os.getpid()
+
+    def append(self, nbytes: int, fill: Fill) -> None:
+        lead, end = len(self._partial), len(self._partial) + nbytes
+        data = _aligned(-(-end // _BLOCK) * _BLOCK)
+        data[:lead], data[end:] = self._partial, 0
+        fill(data[lead:end])
+        partial, written = data[end - end % _BLOCK : end].copy(), 0
+        with _explained("write to", self._folder):
+            while written < len(data):
+                written += os.pwrite(self.descriptor, data[written:], self.size - lead + written)
+        self.size, self._partial = self.size + nbytes, partial
+        self.drop_from_cache()
+
+    def drop_from_cache(self) -> None:
+        if not self.is_direct and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+class Disk:
+    """Files in a folder, which other tables and processes may share."""
+
+    is_slow = True
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._unit = folder, _SECTOR
+        self.new_blob(0)  # so that a folder which will not do is refused now
+        for path in folder.glob(_PATTERN):
+            _remove_if_abandoned(path)
+
+    def new_blob(self, room: int) -> File:
+        with _explained("make a file in", self.folder):
+            return File(self.folder, room)
+
+    def read(
+        self, blobs: Sequence[File], numbers: Array, offsets: Array, size: int
+    ) -> Iterator[Found]:
+        unit = self._unit
+        lows, highs = offsets // unit * unit, (offsets + size + unit - 1) // unit * unit
+        is_first = np.ones(len(offsets) + 1, bool)  # of the records of one read
+        is_first[1:-1] = (lows[1:] > highs[:-1] + _GAP) | (numbers[1:] != numbers[:-1])
+        is_first[1:-1] |= np.diff(lows // _LONGEST_READ) != 0
+        bounds = np.flatnonzero(is_first)
+        reads = np.zeros((len(bounds) - 1, 5), np.int64)
+        descriptors, starts, sizes, places, _ = reads.T
+        descriptors[:] = np.array([blob.descriptor for blob in blobs])[numbers[bounds[:-1]]]
+        starts[:] = lows[bounds[:-1]]
+        sizes[:] = highs[bounds[1:] - 1] - starts
+        ends, first = sizes.cumsum(), 0
+        while first < len(reads):
+            before = ends[first] - sizes[first]
+            last = max(np.searchsorted(ends, before + _BUFFER_BYTES, "right"), first + 1)
+            own, records = slice(first, last), slice(bounds[first], bounds[last])
+            places[own] = ends[own] - sizes[own] - before
+            buffer = _aligned(ends[last - 1] - before)
+            error = _read(reads[own], buffer, blobs[0].is_direct)
+            if error == errno.EINVAL and unit < _BLOCK:  # the disk has larger sectors
+                self._unit = _BLOCK
+                yield from self.read(blobs, numbers, offsets, size)
+                return
+            if error:
+                with _explained("read from", self.folder):
+                    raise OSError(error, os.strerror(error))
+            shifts = np.repeat(places[own] - starts[own], np.diff(bounds[first : last + 1]))
+            yield records, buffer, offsets[records] + shifts
+            first = last
+        for blob in blobs:
+            blob.drop_from_cache()
+
+
+def _read(reads: Array, buffer: Array, is_direct: bool) -> int:
+    """Returns an errno, or 0."""
+    # The kernel's queue would do reads through the page cache one by one.
+    if len(reads) > 1 and not (is_direct and read_together(reads, buffer)):
+        count = min(_THREADS, len(reads) // 8)
+        jobs = [(reads[number::count], buffer) for number in range(count)]
+        threads = [threading.Thread(target=read_in_turn, args=job) for job in jobs]
+        with suppress(RuntimeError):  # the interpreter is ending, or has no more threads
+            for thread in threads:
+                thread.start()
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
+    return read_in_turn(reads, buffer)
+
+
+def _aligned(nbytes: int) -> Array:
+    data = kernels.empty((nbytes + _BLOCK,), np.dtype(np.uint8))
+    return data[-data.ctypes.data % _BLOCK :][:nbytes]
+
+
+def _bypass_cache(descriptor: int) -> bool:
+    """False if the file system refuses."""
+    with suppress(OSError, AttributeError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        return True
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    return False
+
+
+def _try_lock(descriptor: int) -> bool:
+    with suppress(OSError):
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _remove(path: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _remove_if_abandoned(path: Path) -> None:
+    with suppress(OSError), path.open("r+b") as file:
+        if _try_lock(file.fileno()):
+            path.unlink()
+
+
+@contextmanager
+def _explained(action: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        remedy = "Free some space there" if error.errno == errno.ENOSPC else "Check that folder"
+        raise OSError(
+            error.errno,
+            f"could not {action} the spill folder {folder}: {error.strerror}. No row was changed. "
+            f"{remedy}, or give spill= another.",
+        ) from None
