@@ -31,8 +31,8 @@ def threads():
 def spill(tmp_path_factory, monkeypatch):
     """A spill folder, whose logs are compacted and start new files after a few rows."""
     monkeypatch.setattr("sparsetable._store.spill.log.SEGMENT_BYTES", 16 << 10)
-    monkeypatch.setattr("sparsetable._store.spill.tier.SLACK_BYTES", 1 << 10)
-    monkeypatch.setattr("sparsetable._store.spill.tier.LEAST_PASS_BYTES", 1 << 10)
+    monkeypatch.setattr("sparsetable._store.spill.backing.SLACK_BYTES", 1 << 10)
+    monkeypatch.setattr("sparsetable._store.spill.backing.LEAST_PASS_BYTES", 1 << 10)
     return tmp_path_factory.mktemp("spill")
 
 

@@ -12,17 +12,11 @@ import numpy as np
 from sparsetable._backend.config import Counters, TableConfig, from_settings, to_settings
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Chunk, Column, Device, Index
+from sparsetable._store.base import TableChangedError as TableChangedError
 from sparsetable.keys import as_keys
 
 VERSION = 1  # of `to_state`
 CHUNK_BYTES = 12 << 20
-
-
-class TableChangedError(RuntimeError):
-    """A signal handler or a greenlet wrote to a table that its own thread had frozen."""
-
-    def __str__(self) -> str:
-        return "the table was changed during this call, as by a signal handler; call it again"
 
 
 class RepeatedKeyError(ValueError):

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
+from sparsetable._store.futures import at_once
+
 Array: TypeAlias = Any  # an array of a device's `xp`
 Chunk: TypeAlias = dict[str, Array]  # the same rows of several columns, by name
 
@@ -75,17 +77,11 @@ def unrepeated(strides: Sequence[int]) -> tuple[Any, ...]:
     return *(slice(None if stride else 1) for stride in strides), ...
 
 
-def fulfil(future: Future[Any], work: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    try:
-        future.set_result(work(*arguments))
-    except Exception as error:
-        future.set_exception(error)
-    return future
+class TableChangedError(RuntimeError):
+    """A signal handler or a greenlet wrote to a table that its own thread had frozen."""
 
-
-def at_once(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
-    """A future that is done, for work that has nothing to wait for."""
-    return fulfil(Future(), work, *arguments)
+    def __str__(self) -> str:
+        return "the table was changed during this call, as by a signal handler; call it again"
 
 
 OVERFLOW_MESSAGE = (
@@ -412,6 +408,10 @@ class Store(ABC):
         """column(name)[slots]"""
         rows = self.device.copy_rows(self._matrix(name), slots, None, gather=True)
         return rows.reshape(len(slots), *self.columns[name].shape)
+
+    def scatter(self, name: str, slots: Array, rows: Array) -> None:
+        """column(name)[slots] = rows, which counts as no write."""
+        self.device.copy_rows(matrix(rows), slots, self._matrix(name), gather=False)
 
     def rows_in(self, names: Iterable[str], start: int, stop: int, copy: bool = False) -> Chunk:
         """`span` of several columns."""

@@ -10,7 +10,8 @@ from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.routing import Routing
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._store import CPU
-from sparsetable._store.base import absent_error, at_once, join_chunks
+from sparsetable._store.base import absent_error, join_chunks
+from sparsetable._store.futures import at_once
 from sparsetable._store.lock import Lock
 
 ROUTING = Routing(2)

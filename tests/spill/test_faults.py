@@ -24,7 +24,7 @@ def trained(spill):
 
 
 def files_of(table):
-    return [segment.blob for segment in table._backend.store.tier.log.segments]
+    return [segment.blob for segment in table._backend.store.tiers.backing.log.segments]
 
 
 @pytest.mark.parametrize("room", [0, 4096, 50_000])
@@ -158,12 +158,12 @@ def test_no_files_outlast_their_process(spill, tmp_path, is_killed):
 def test_a_forked_child_and_its_parent_each_have_a_whole_table(spill):
     code = f"""
         import os
-        from sparsetable._store.spill import log, tier
+        from sparsetable._store.spill import backing, log
         from tests.checkpoints.common import everything
         from tests.helpers import train
         from tests.spill.test_same_table import twins
 
-        log.SEGMENT_BYTES = tier.SLACK_BYTES = tier.LEAST_PASS_BYTES = 8192
+        log.SEGMENT_BYTES = backing.SLACK_BYTES = backing.LEAST_PASS_BYTES = 8192
         table, twin = (train(each, 10) for each in twins({str(spill)!r}))
         table.prefetch(twin.keys())
         reader, writer = os.pipe()
@@ -200,9 +200,14 @@ def test_it_works_where_the_system_lacks(spill, monkeypatch, owner, name, replac
     assert everything(table) == everything(twin)
 
 
-def test_a_disk_may_have_larger_sectors(trained, monkeypatch):
+def test_a_disk_may_have_larger_sectors(spill, monkeypatch):
+    def preadv(descriptor, buffers, at, real=os.preadv):
+        return refuse() if at % 4096 else real(descriptor, buffers, at)
+
     def read(reads, *rest, real=media._read):
         return errno.EINVAL if (reads[:, 1:4] % 4096).any() else real(reads, *rest)
 
+    monkeypatch.setattr(os, "preadv", preadv)
     monkeypatch.setattr(media, "_read", read)
-    assert everything(train(trained[0], 10)) == everything(train(trained[1], 10))
+    table, twin = (train(each, 10) for each in twins(spill))
+    assert everything(table) == everything(twin)

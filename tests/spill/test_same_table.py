@@ -137,7 +137,7 @@ def test_the_files_stay_within_twice_the_rows(spill):
 
 def test_addresses_may_pass_32_bits(spill):
     table, twin = twins(spill)
-    log = table._backend.store.tier.log
+    log = table._backend.store.tiers.backing.log
     log.head = log.tail = 2**32 - 300
     assert everything(train(table, 40)) == everything(train(twin, 40))
     assert log.tail > 2**32
@@ -162,9 +162,9 @@ def test_prefetch_caches_the_rows_and_gives_them_as_they_were(spill):
 
 def test_a_lookup_shares_the_reads_of_a_prefetch(spill, monkeypatch):
     table, twin = (train(each, 20) for each in twins(spill, 100))
-    keys, medium, reads = twin.keys()[:50], table._backend.store.tier.log.medium, []
+    keys, medium, reads = twin.keys()[:50], table._backend.store.tiers.backing.log.medium, []
     table.lookup(twin.keys()[50:150])
-    monkeypatch.setattr(table._backend.store.tier, "compact", lambda stale: None)
+    monkeypatch.setattr(table._backend.store.tiers.backing, "compact", lambda stale: None)
     real, started, go = medium.read, threading.Event(), threading.Event()
 
     def slow(blobs, numbers, *rest):

@@ -25,8 +25,8 @@ class Format:
     """The columns of a record: its key, its values, and the states of one optimizer."""
 
     def __init__(self, columns: dict[str, Column]) -> None:
-        self.columns = columns
-        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype, _ in columns.values())
+        self.columns = {name: column for name, column in columns.items() if name != "usage"}
+        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.columns.values())
         self.size = sum(sizes) + records.CHECKSUM_BYTES
 
 

@@ -38,8 +38,6 @@ class Blob(Protocol):
 
 
 class Medium(Protocol):
-    is_slow: bool
-
     def new_blob(self, room: int) -> Blob: ...
 
     def read(
@@ -61,8 +59,6 @@ class Block:
 
 
 class HostMemory:
-    is_slow = False
-
     def new_blob(self, room: int) -> Block:
         return Block(room)
 
@@ -82,7 +78,7 @@ class File:
     and appends to files of its own.
     """
 
-    def __init__(self, folder: Path, room: int) -> None:
+    def __init__(self, folder: Path, room: int, is_direct: bool) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / _PATTERN.replace("*", secrets.token_hex(8))
         self.size, self._room, self._owner, self._folder = 0, room, os.getpid(), folder
@@ -91,7 +87,11 @@ class File:
         remove = weakref.finalize(self, _remove, path, self._owner)
         if not _try_lock(self.descriptor):  # nobody could tell later that its process has died
             remove()
-        self.is_direct = _bypass_cache(self.descriptor)
+        self._is_direct = is_direct
+        if is_direct:
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        elif hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
         self._partial = np.empty(0, np.uint8)  # the last block, which the next append writes again
 
     def takes(self, nbytes: int) -> bool:
@@ -110,29 +110,28 @@ class File:
         self.drop_from_cache()
 
     def drop_from_cache(self) -> None:
-        if not self.is_direct and hasattr(os, "posix_fadvise"):
+        if not self._is_direct and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 class Disk:
     """Files in a folder, which other tables and processes may share."""
 
-    is_slow = True
-
     def __init__(self, folder: Path) -> None:
-        self.folder, self._unit = folder, _SECTOR
-        self.new_blob(0)  # so that a folder which will not do is refused now
-        for path in folder.glob(_PATTERN):
-            _remove_if_abandoned(path)
+        self.folder = folder
+        with _explained("make a file in", folder):
+            for path in folder.glob(_PATTERN):
+                _remove_if_abandoned(path)
+            self._direct_unit = _direct_unit(folder)
 
     def new_blob(self, room: int) -> File:
         with _explained("make a file in", self.folder):
-            return File(self.folder, room)
+            return File(self.folder, room, self._direct_unit is not None)
 
     def read(
         self, blobs: Sequence[File], numbers: Array, offsets: Array, size: int
     ) -> Iterator[Found]:
-        unit = self._unit
+        unit = self._direct_unit or _SECTOR
         lows, highs = offsets // unit * unit, (offsets + size + unit - 1) // unit * unit
         is_first = np.ones(len(offsets) + 1, bool)  # of the records of one read
         is_first[1:-1] = (lows[1:] > highs[:-1] + _GAP) | (numbers[1:] != numbers[:-1])
@@ -150,12 +149,7 @@ class Disk:
             own, records = slice(first, last), slice(bounds[first], bounds[last])
             places[own] = ends[own] - sizes[own] - before
             buffer = _aligned(ends[last - 1] - before)
-            error = _read(reads[own], buffer, blobs[0].is_direct)
-            if error == errno.EINVAL and unit < _BLOCK:  # the disk has larger sectors
-                self._unit = _BLOCK
-                yield from self.read(blobs, numbers, offsets, size)
-                return
-            if error:
+            if error := _read(reads[own], buffer, self._direct_unit is not None):
                 with _explained("read from", self.folder):
                     raise OSError(error, os.strerror(error))
             shifts = np.repeat(places[own] - starts[own], np.diff(bounds[first : last + 1]))
@@ -185,14 +179,20 @@ def _aligned(nbytes: int) -> Array:
     return data[-data.ctypes.data % _BLOCK :][:nbytes]
 
 
-def _bypass_cache(descriptor: int) -> bool:
-    """False if the file system refuses."""
-    with suppress(OSError, AttributeError):
-        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-        return True
-    if hasattr(os, "posix_fadvise"):
-        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
-    return False
+def _direct_unit(folder: Path) -> int | None:
+    """The least that can be read past the page cache; None if the file system refuses that."""
+    file, data = File(folder, 0, is_direct=False), _aligned(_BLOCK)
+    data[:] = 0
+    for unit in (_SECTOR, _BLOCK) if hasattr(os, "O_DIRECT") else ():
+        try:
+            fcntl.fcntl(file.descriptor, fcntl.F_SETFL, os.O_DIRECT)
+            os.pwrite(file.descriptor, data, 0)
+            os.preadv(file.descriptor, [data[-unit:]], _BLOCK - unit)
+            return unit
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+                raise
+    return None
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -19,7 +19,7 @@ _START, _PACE = 1.6, 5
 _WINDOWS = 32
 
 
-class Tier:
+class Backing:
     """The directory's "values" have the low 32 bits of each row's address.
 
     That of a row which was changed in the cache is stale, or arbitrary, until the row is written.
@@ -35,7 +35,7 @@ class Tier:
 
     def _distances(self, slots: Array) -> Array:
         """How far each row's record is past the tail."""
-        return self._directory.column("values")[slots] - np.uint32(self.log.tail % 2**32)
+        return self._directory.take("values", slots) - np.uint32(self.log.tail % 2**32)
 
     def _addresses(self, slots: Array) -> Array:
         return CPU.asarray(self._distances(slots)).astype(np.int64) + self.log.tail
@@ -57,7 +57,7 @@ class Tier:
         columns = self.log.format.columns
         start = self.log.append({n: np.ascontiguousarray(CPU.asarray(chunk[n])) for n in columns})
         addresses = np.arange(start, self.log.head).astype(np.uint32)
-        self._directory.column("values")[slots] = self._directory.device.asarray(addresses)
+        self._directory.scatter("values", slots, self._directory.device.asarray(addresses))
 
     def compact(self, stale: int) -> None:
         """Do the share of compaction that is due when `stale` more records are about to be."""
@@ -95,11 +95,14 @@ class Tier:
         width = max(block, length // _WINDOWS + 1)
         for low in range(0, max(length, 1) if rows else 0, width):
             parts, span = [], width if low + width < length else 2**32 - low
+            start = np.uint32((self.log.tail + low) % 2**32)
             for at in range(0, rows, block):
-                distances = self._distances(slice(at, at + block)) - np.uint32(low)
-                parts.append(at + xp.flatnonzero(distances <= span - 1))
+                places = self._directory.span("values", at, min(at + block, rows))
+                parts.append(at + xp.flatnonzero(places - start <= span - 1))
             slots = xp.concatenate(parts)
-            yield slots[xp.argsort(self._distances(slots), kind="stable")]
+            # One sort of 64-bit numbers is several times as fast as an argsort.
+            order = self._distances(slots).astype(np.uint64) << 32 | slots.astype(np.uint64)
+            yield (xp.sort(order) & 2**32 - 1).astype(np.int64)
 
 
 def _damage_error(keys: Array) -> OSError:
