@@ -12,7 +12,15 @@ import numpy as np
 from sparsetable._checks import LISTS, extent, one_of, shape_of, whole_number
 from sparsetable._keys import is_masked
 from sparsetable._store import CPU, device_of, place_of
-from sparsetable._store.base import MAX_BATCH, MAX_WIDTH, Array, Device, Layout, unrepeated
+from sparsetable._store.base import (
+    MAX_BATCH,
+    MAX_WIDTH,
+    Array,
+    Device,
+    Layout,
+    Quantization,
+    unrepeated,
+)
 from sparsetable._store.overflow import largest_finite
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -38,6 +46,13 @@ def as_dtype(dtype: Any) -> np.dtype[Any]:
     if name not in DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
     return DTYPES[name]
+
+
+def as_quantization(dtype: Any) -> Quantization | None:
+    """The one that `dtype` names, if any."""
+    if isinstance(dtype, np.dtype):
+        return None
+    return Quantization.__members__.get(str(dtype).removeprefix("torch."))
 
 
 def as_row_shape(dim: Any) -> tuple[int, ...]:

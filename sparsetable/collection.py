@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -174,12 +174,15 @@ class TableCollection(Mapping[str, Any]):
         state: bool = True,
         metadata: Any = None,
         overwrite: bool = False,
+        dtype: Any = None,
     ) -> None:
         """Write all tables, as of one moment, in one commit. The options are a table's."""
         features = {name: vars(feature) for name, feature in self._features.items()}
         members = {name: (table._backend, table._history) for name, table in self._tables.items()}
+        for backend, _ in members.values():
+            backend.config.astype(dtype)  # refused before the folder is touched
         options = {"incremental": incremental, "state": state, "overwrite": overwrite}
-        self._history.save(members, features, Folder.at(path), metadata, **options)
+        self._history.save(members, features, Folder.at(path), metadata, dtype=dtype, **options)
 
     def refresh(self) -> bool:
         """Bring a loaded, unchanged collection up to its folder's newest state; False if it was.
@@ -191,10 +194,15 @@ class TableCollection(Mapping[str, Any]):
 
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its tables as of one moment."""
+        return self._twin(lambda table: table.to(device))
+
+    def astype(self, dtype: Any) -> Self:
+        """A copy with each table's `astype(dtype)`, as of one moment."""
+        return self._twin(lambda table: table.astype(dtype))
+
+    def _twin(self, copy: Callable[[Any], Any]) -> Self:
         with frozen_together(table._backend for table in self._tables.values()), uninterrupted():
-            twin = type(self)(
-                {name: t.to(device) for name, t in self._tables.items()}, self._features
-            )
+            twin = type(self)({name: copy(t) for name, t in self._tables.items()}, self._features)
             twin._history = self._history.for_copy()
         return twin
 

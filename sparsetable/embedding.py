@@ -43,6 +43,7 @@ class EmbeddingTable(SparseTable):
         missing: what an absent key reads as: "init", "zeros" or "error".
         padding_key: reads as zeros, is left out of pooling, and never gets a row.
         dtype: float32 or float64; or float16 or bfloat16, which are read and trained in float32.
+            "qint8" and "qint4" only serve; see `astype`.
         device: where the rows live: "cpu", "cuda" or "cuda:N".
         capacity: rows to make room for at once.
         admit_after: updates give a key a row once it has occurred this often.
@@ -224,6 +225,7 @@ class EmbeddingTable(SparseTable):
     def usage(self, keys: Any) -> tuple[Any, Any]:
         """(last_step, count): when and how often each row was written; (-1, 0) without a row."""
         backend, keys = self._backend, as_keys(keys, self._backend.device)
+        backend.config.require_unquantized()
         usage = backend.gather(keys.reshape(-1), ["usage"])["usage"].reshape(keys.shape)
         count = counts_of(usage).astype(np.int64)
         last_step = backend.device.xp.where(count > 0, steps_of(usage).astype(np.int64), -1)

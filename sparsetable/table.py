@@ -13,6 +13,7 @@ import numpy as np
 from sparsetable import _reads
 from sparsetable._arrays import as_rows, scalar_or_array
 from sparsetable._backend.config import MISSING, TableConfig
+from sparsetable._backend.conversion import local_copy
 from sparsetable._backend.interface import Backend, Outcome, Stats, copy_of
 from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.snapshot import Snapshot
@@ -20,7 +21,7 @@ from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.history import History
 from sparsetable._checks import instance_of, one_of, whole_number
 from sparsetable._store import get_device, on_its_device
-from sparsetable._store.base import Array, widened
+from sparsetable._store.base import Array, Quantization, widened
 from sparsetable._store.signals import uninterrupted
 from sparsetable.keys import as_key, as_keys
 from sparsetable.selected_rows import SelectedRows, summed
@@ -92,9 +93,9 @@ class SparseTable:
         return self._backend.config.shape
 
     @property
-    def dtype(self) -> np.dtype[Any]:
-        """The dtype that rows are stored in."""
-        return self._backend.config.dtype
+    def dtype(self) -> np.dtype[Any] | Quantization:
+        """The dtype that rows are stored in: NumPy's, or the text "qint8" or "qint4"."""
+        return self._backend.config.stored_dtype
 
     @property
     def device(self) -> str:
@@ -203,7 +204,7 @@ class SparseTable:
         return self._backend.export(["keys"])["keys"]
 
     def values(self) -> Array:
-        """Every row as it is stored, in the order of `keys()`."""
+        """Every row as it is stored, or if quantized as float32, in the order of `keys()`."""
         return self._backend.export(["values"])["values"]
 
     def iter_batches(self, size: int = 65_536) -> Iterator[tuple[Array, Array]]:
@@ -279,7 +280,7 @@ class SparseTable:
         """A table that holds `rows`, with repeats added. `settings` go to the constructor."""
         shape = instance_of("rows", rows, SelectedRows).value.shape[1:]
         table = cls(shape, **{"dtype": rows.dtype, "device": rows.device, **settings})
-        sums = summed(rows, dtype=table.dtype)
+        sums = summed(rows, dtype=table._backend.config.dtype)
         table.set(sums.keys, sums.rows.reshape(len(sums.keys), *shape))
         return table
 
@@ -293,6 +294,7 @@ class SparseTable:
         state: bool = True,
         metadata: Any = None,
         overwrite: bool = False,
+        dtype: Any = None,
     ) -> None:
         """Write a checkpoint for `sparsetable.load`. Writers wait meanwhile, and readers go on.
 
@@ -306,9 +308,11 @@ class SparseTable:
             metadata: any JSON, such as a stream offset. It becomes `table.metadata`, which None
                 saves as it is.
             overwrite: replace a checkpoint that this table neither wrote nor came from.
+            dtype: write what `astype(dtype)` would hold, without making that table.
         """
+        self._backend.config.astype(dtype)  # refused before the folder is touched
         options = {"incremental": incremental, "state": state, "overwrite": overwrite}
-        self._history.save(self._backend, Folder.at(path), metadata, **options)
+        self._history.save(self._backend, Folder.at(path), metadata, dtype=dtype, **options)
 
     def refresh(self) -> bool:
         """Bring a loaded, unchanged table up to its folder's newest state; False if it was there.
@@ -321,7 +325,18 @@ class SparseTable:
 
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its settings and state."""
-        backend = copy_of(self._backend, str(device))
+        return self._twin(copy_of(self._backend, str(device)))
+
+    def astype(self, dtype: Any) -> Self:
+        """A copy of a table of floats, with its rows in another dtype.
+
+        A float dtype keeps all settings and state. "qint8" and "qint4" give a read-only table for
+        serving, on the CPU, which reads as float32. Each row has its own scale and bias, and errs
+        by at most half a code. A row that the dtype cannot hold raises, and names its key.
+        """
+        return self._twin(local_copy(self._backend, dtype))
+
+    def _twin(self, backend: Backend) -> Self:
         twin = self.from_backend(backend, self._history.for_copy(self._backend))
         for name in vars(self).keys() - vars(twin).keys():  # callbacks, and what a subclass added
             setattr(twin, name, getattr(self, name))

@@ -203,14 +203,14 @@ def test_an_erased_key_leaves_no_trace_in_the_stored_index():
     table = st.SparseTable(1)
     table[np.arange(5000)] = 0
     table.erase(np.arange(1, 5000))
-    hashes = table._backend.store.export_index()[0].view(np.uint64)[:, :5]
+    hashes = table._backend.store.live_index().buckets.view(np.uint64)[:, :5]
     assert np.count_nonzero(hashes) == 1
 
 
 def live_index(table):
     """Its seed, and its number of homes."""
-    buckets, numbers = table._backend.store._index(0)
-    return numbers["seed"], memoryview(buckets).nbytes // 64 - 64
+    buckets, numbers = table._backend.store.live_index()
+    return numbers["seed"], len(buckets) - 64
 
 
 def keys_with_hashes(table, hashes):
@@ -253,6 +253,17 @@ def test_keys_chosen_against_the_stored_seed_do_no_harm(shape, then):
     assert np.array_equal(table.index(table.keys()), np.arange(len(twin)))
     assert np.array_equal(table.index(keys), twin.index(keys))
     assert np.array_equal(table.values(), twin.values())
+
+
+def test_keys_that_crowd_only_the_smaller_saved_index_are_still_mapped(tmp_path):
+    table = st.SparseTable(1, dtype="int64", capacity=1_000_000)
+    seed, homes = live_index(table)
+    keys = keys_with_hashes(table, np.arange(20_000, dtype=np.uint64) * np.uint64(2**64 // homes))
+    table[keys] = keys[:, None]
+    assert live_index(table)[0] == seed
+    table.save(tmp_path)
+    assert len(list(tmp_path.glob("*index.npy"))) == 1
+    assert np.array_equal(st.load(tmp_path, mmap=True)[keys].ravel(), keys)
 
 
 def test_it_needs_no_framework():

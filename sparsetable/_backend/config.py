@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from os import PathLike
@@ -12,9 +13,9 @@ import numpy as np
 
 from sparsetable import init as initializers
 from sparsetable import optim
-from sparsetable._arrays import FLOATS, as_dtype, as_row_shape
+from sparsetable._arrays import FLOATS, as_dtype, as_quantization, as_row_shape
 from sparsetable._checks import one_of, whole_number
-from sparsetable._store.base import MAX_COUNT, MAX_STEP, Column, Layout, Rule
+from sparsetable._store.base import MAX_COUNT, MAX_STEP, Column, Layout, Quantization, Rule
 from sparsetable._store.overflow import TAME_RATIO, is_tame, largest_finite
 from sparsetable.init import Initializer
 from sparsetable.keys import as_key
@@ -28,6 +29,8 @@ LIMITS = {"admit_after", "max_rows"}  # the settings whose assignment may evict
 WAITING = Layout((0,), np.dtype(np.uint8), counted=True)
 _PLAIN_FIELDS = ("seed", "missing", "padding_key", "admit_after", "max_rows", "evict")
 _UNSTORED = ("returns_evicted", "cache_rows", "spill")
+_CONVERTIBLE = [*map(str, FLOATS), *Quantization]
+_SERVING = {"optimizer": None, "admit_after": 1, "max_rows": None, "returns_evicted": False}
 _TALLIES = ("admitted", "evicted", "writes", "clock")
 _KINDS = {
     name: getattr(module, name)
@@ -51,12 +54,18 @@ class TableConfig:
     admit_after: int = 1
     max_rows: int | None = None
     evict: str = "lru"
+    quantization: Quantization | None = None  # `dtype` may name it, and is then float32
     # These belong to one table in one place, and are not stored.
     returns_evicted: bool = False  # whether writes return the evicted rows
     cache_rows: int | None = None
     spill: Path | None = None
 
     def __post_init__(self) -> None:
+        if (quantization := as_quantization(self.dtype)) is not None:
+            object.__setattr__(self, "quantization", quantization)
+            object.__setattr__(self, "dtype", np.dtype(np.float32))
+        if self.quantization and (self.optimizer or self.admit_after != 1 or self.max_rows):
+            self.require_unquantized()
         checked: Settings = {"shape": as_row_shape(self.shape), "dtype": as_dtype(self.dtype)}
         if self.init is not None:
             checked |= self._checked_for_learning(self.init, checked["dtype"])
@@ -88,13 +97,42 @@ class TableConfig:
         return "SparseTable" if self.init is None else "EmbeddingTable"
 
     @property
+    def stored_dtype(self) -> np.dtype[Any] | Quantization:
+        return self.quantization or self.dtype
+
+    def require_unquantized(self) -> None:
+        if self.quantization is not None:
+            raise ValueError(
+                f"a {self.quantization} table is read-only, and has no optimizer, bounds or usage; "
+                'table.astype("float32") gives one that can be changed and trained'
+            )
+
+    def astype(self, dtype: Any) -> Self:
+        """The config of this table in another dtype; itself if that is None or its own."""
+        if dtype is None:
+            return self
+        quantization, target = as_quantization(dtype), None
+        with suppress(TypeError):
+            target = quantization or as_dtype(dtype)
+        if str(target) == str(self.stored_dtype):
+            return self
+        if self.dtype not in FLOATS or str(target) not in _CONVERTIBLE:
+            raise TypeError(
+                f"a table converts only between {', '.join(_CONVERTIBLE)}; "
+                f"got {self.stored_dtype} to {dtype!r}"
+            )
+        changes: Settings = {} if quantization is None else _SERVING
+        return replace(self, dtype=dtype, quantization=None, **changes)
+
+    @property
     def dim(self) -> int | tuple[int, ...]:
         return self.shape[0] if len(self.shape) == 1 else self.shape
 
     @cached_property
     def layout(self) -> Layout:
         first = None if self.init is None else self.init.first_values(self.seed)
-        return Layout(self.shape, self.dtype, first, self.padding_key, counted=first is not None)
+        counted = first is not None and self.quantization is None
+        return Layout(self.shape, self.dtype, first, self.padding_key, counted, self.quantization)
 
     @property
     def state_columns(self) -> dict[str, Column]:
@@ -104,7 +142,7 @@ class TableConfig:
     def stores(self) -> dict[str, dict[str, Column]]:
         """The columns of the "rows", and of the keys that are "waiting" for admission."""
         rows = {**self.layout.columns, **self.state_columns}
-        return {"rows": rows} if self.init is None else {"rows": rows, "waiting": WAITING.columns}
+        return {"rows": rows, "waiting": WAITING.columns} if self.layout.learns else {"rows": rows}
 
     def succeeding(self, other: Self) -> Self:
         """This config, to replace `other`: with its unstored fields, and a copied optimizer."""
@@ -143,7 +181,8 @@ def next_rule(
         optimizer = config.optimizer
     elif not optimizer.keeps_state_of(config.optimizer):
         raise ValueError(f"{optimizer} keeps other state than the table's {config.optimizer}")
-    if optimizer is None:
+    if optimizer is None or config.quantization is not None:
+        config.require_unquantized()
         raise RuntimeError(
             "this table has no optimizer; give it one, such as "
             "table.optimizer = sparsetable.optim.Adagrad(lr=0.05)"
@@ -192,7 +231,8 @@ def as_optimizer(given: Any) -> Optimizer | None:
 
 
 def to_settings(config: TableConfig, counters: Counters) -> Settings:
-    settings = {"kind": config.kind, "shape": list(config.shape), "dtype": config.dtype.name}
+    dtype = config.stored_dtype.name
+    settings = {"kind": config.kind, "shape": list(config.shape), "dtype": dtype}
     if config.init is None:
         return settings
     return {

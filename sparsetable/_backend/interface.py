@@ -3,6 +3,7 @@
 The front end has checked all that it passes. Keys are contiguous int64 arrays on the backend's
 device, and those of a write are flat and hold no padding. Rows are 2-D, of the right dtype and
 width. Each call takes its own lock, activates its own device, and happens whole or not at all.
+"values" come out as `config.dtype`; only a snapshot has a quantized table's codes.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

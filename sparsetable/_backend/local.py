@@ -26,6 +26,7 @@ from sparsetable._store.base import (
     Store,
     absent_error,
 )
+from sparsetable._store.quantized import decoded
 from sparsetable._store.signals import uninterrupted
 from sparsetable.optim import Optimizer
 
@@ -111,17 +112,24 @@ class LocalBackend:
 
     def gather(self, keys: Array, names: Sequence[str] | None = None) -> Chunk:
         with self.lock.reading:
-            return self.store.gather(keys, self.config.state_columns if names is None else names)
+            chunk = self.store.gather(keys, self.config.state_columns if names is None else names)
+        return self._decoded(chunk)
 
     def export(self, names: Sequence[str]) -> Chunk:
         with self.lock.reading:
-            return self.store.rows_in(names, 0, len(self.store), copy=True)
+            chunk = self.store.rows_in(names, 0, len(self.store), copy=True)
+        return self._decoded(chunk)
 
     def scan(self, names: Sequence[str], size: int) -> Iterator[Chunk]:
         with self.lock.reading:
             rows, removals = len(self.store), self.removals("rows")
         for start in range(0, rows, size):
-            yield self.copy_span("rows", names, start, min(start + size, rows), removals)
+            stop = min(start + size, rows)
+            yield self._decoded(self.copy_span("rows", names, start, stop, removals))
+
+    def _decoded(self, chunk: Chunk) -> Chunk:
+        layout = self.config.layout
+        return {n: decoded(layout, rows) if n == "values" else rows for n, rows in chunk.items()}
 
     def removals(self, store: str) -> object:
         """Compares equal until rows change places."""
@@ -148,6 +156,7 @@ class LocalBackend:
 
     def _write(self, plan: _Planner, keys: Array, counts: Array) -> Outcome:
         config, store = self.config, self.store
+        config.require_unquantized()
         if not self._has_policy and store.writes_in_one_call:
             write = plan(store, FIRST_TICK)
             if self.config is config and store.commit(write):
@@ -169,6 +178,7 @@ class LocalBackend:
         return self._write(lambda s, tick: s.plan_add(keys, rows, counts, tick), keys, counts)
 
     def touch(self, keys: Array, counts: Array | None = None) -> Outcome:
+        self.config.require_unquantized()
         with self.lock.writing:
             found = self.store.has(keys)
             keys, counts = keys[found], None if counts is None else counts[found]
@@ -178,6 +188,7 @@ class LocalBackend:
 
     def erase(self, keys: Array, must_exist: bool = False) -> Outcome:
         config, log = self.config, self.stores.logs["rows"]
+        config.require_unquantized()
         if not (self._has_policy or must_exist or log.marks) and log.store.writes_in_one_call:
             plan = log.store.plan_erase(keys)
             if self.config is config and not log.marks and log.store.commit(plan):
@@ -193,6 +204,7 @@ class LocalBackend:
             return Outcome(len(plans[0].result))
 
     def expire(self, older_than: int) -> Outcome:
+        self.config.require_unquantized()
         with self.lock.writing:
             (change := self._new_change()).plan_expiry(older_than)
             count = change.counters.evicted - self._counters.evicted
@@ -262,6 +274,7 @@ class LocalBackend:
             if "optimizer" in settings:
                 self._set_optimizer(config.optimizer)
             if settings.keys() & LIMITS:
+                config.require_unquantized()
                 self.store.require_writable()
                 (change := self._new_change(config)).plan_limits()
                 evicted = self._commit(change)
@@ -289,6 +302,7 @@ class LocalBackend:
                 log.store.shrink()
 
     def clear(self) -> None:
+        self.config.require_unquantized()
         with self.lock.writing:
             for log in self.stores.logs.values():
                 log.store.clear()

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparsetable._backend.config import Counters, TableConfig, from_settings, to_settings
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Column, Device, Index
+from sparsetable._store.base import Array, Chunk, Column, Device, Index, PackedIndex
 from sparsetable._store.base import TableChangedError as TableChangedError
 from sparsetable.keys import as_keys
 
@@ -53,7 +53,7 @@ class Section:
     total: int | None = None  # the store's rows after it
     # Short cuts, which a source may lack:
     read_into: Callable[[Chunk], None] | None = None  # fills arrays on the host
-    index: Callable[[], Index | None] = lambda: None
+    index: Callable[[], PackedIndex | None] = lambda: None
     mapped: Mapped | None = None
 
     @property

@@ -16,7 +16,7 @@ from sparsetable._backend.snapshot import (
     chunk_rows,
 )
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Device, Index, Store
+from sparsetable._store.base import Array, Chunk, Device, PackedIndex, Store
 from sparsetable._store.spill.store import SpilledStore
 
 _IDENTITIES = itertools.count(secrets.randbits(62))  # random, to differ between processes
@@ -26,11 +26,16 @@ class Stores:
     """The "rows" and, if the table learns, the keys that are "waiting". They share one lock."""
 
     def __init__(self, config: TableConfig, device: Device) -> None:
+        if config.quantization is not None and device is not CPU:
+            raise ValueError(
+                f"a {config.quantization} table can only be on the CPU, not on {device.name}. "
+                'Quantize table.to("cpu"), and give a layer rows_device="cpu".'
+            )
         self.rows = _new_rows(config, device)
         self.logs = {"rows": ChangeLog(self.rows)}
         self._verifiers: dict[str, Callable[[str], None]] = {}  # of stores that are mapped
         self._identity = next(_IDENTITIES)
-        if config.init is not None:
+        if config.layout.learns:
             self.logs["waiting"] = ChangeLog(device.new_store(WAITING))
             self.logs["waiting"].store.share_lock(self.rows.lock)
             with device.active():
@@ -62,7 +67,7 @@ class Stores:
                 verify(column)  # or its damage would be passed on under a fresh checksum
             yield from store.stream(names, chunk_rows(store.columns[column] for column in names))
 
-        def index() -> Index | None:
+        def index() -> PackedIndex | None:
             verify("index")
             return store.export_index()
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsetable._backend.config import Settings, to_settings
+from sparsetable._backend.config import Settings
 from sparsetable._backend.interface import Backend, frozen_together
 from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint.folder import Folder
@@ -15,7 +15,7 @@ from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
 from sparsetable._checkpoint.npy import Reader, Writer
 from sparsetable._checkpoint.reading import Files, check_indexes
 from sparsetable._checkpoint.saving import Lineage, Order, Saving
-from sparsetable._checkpoint.writing import write_part
+from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_part
 from sparsetable._store.base import Column
 from sparsetable._store.signals import uninterrupted
 
@@ -34,7 +34,7 @@ class Contents(NamedTuple):
     on_commit: Callable[[str], None] = lambda id: None
 
 
-def save(folder: Folder, lineage: Lineage, contents: Contents, **options: bool) -> None:
+def save(folder: Folder, lineage: Lineage, contents: Contents, **options: Any) -> None:
     """Write the tables as of one moment. `options` are those of `Saving`."""
     contents = contents._replace(metadata=as_metadata(contents.metadata))
     with uninterrupted(except_waits=True):
@@ -44,7 +44,7 @@ def save(folder: Folder, lineage: Lineage, contents: Contents, **options: bool) 
 
 
 def _try_to_save(
-    folder: Folder, lineage: Lineage, contents: Contents, options: dict[str, bool]
+    folder: Folder, lineage: Lineage, contents: Contents, options: dict[str, Any]
 ) -> bool:
     backends = {name: backend for name, (backend, _) in contents.tables.items()}
     with Saving(folder, lineage, **options) as saving:
@@ -75,9 +75,10 @@ def _write(saving: Saving, lineage: Lineage, contents: Contents, incremental: bo
     attachments = {n: _attach(order, n, data) for n, data in contents.attachments().items()}
     for number, (name, (backend, metadata)) in enumerate(contents.tables.items()):
         previous = saving.previous.tables.get(name) if saving.previous else None
-        extends = incremental and previous is not None and saving.extends(previous)
+        is_alike = previous is not None and has_dtype(previous, backend.config, order)
+        extends = incremental and previous is not None and is_alike and saving.extends(previous)
         snapshot = backend.snapshot(_mark(order.replaces, name) if extends else None, order.state)
-        settings = to_settings(snapshot.config, snapshot.counters)
+        settings = stored_settings(snapshot, order)
         if not order.state and "optimizer" in settings:
             settings["optimizer"] = None
         earlier = previous.saves if previous and snapshot.is_delta else []

@@ -37,7 +37,7 @@ class CollectionHistory:
         return twin
 
     def save(
-        self, members: Members, features: Any, folder: Folder, metadata: Any, **options: bool
+        self, members: Members, features: Any, folder: Folder, metadata: Any, **options: Any
     ) -> None:
         metadata = as_metadata(self.metadata if metadata is None else metadata)
         states, place = dict[str, Any](), folder.resolved()

@@ -21,7 +21,7 @@ from sparsetable._checkpoint.manifest import (
 )
 from sparsetable._checkpoint.reading import Files, settings_of, with_newest
 from sparsetable._checkpoint.saving import Lineage, Order, Saving
-from sparsetable._checkpoint.writing import write_part
+from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_part
 from sparsetable._store.signals import uninterrupted
 
 _SMALL_DELTAS = 32 << 20  # bytes
@@ -70,7 +70,7 @@ class History:
 
     # ---- Saving
 
-    def save(self, backend: Backend, folder: Folder, metadata: Any, **options: bool) -> None:
+    def save(self, backend: Backend, folder: Folder, metadata: Any, **options: Any) -> None:
         metadata = as_metadata(self.metadata if metadata is None else metadata)
         with uninterrupted(except_waits=True):
             # A signal handler's own save to the folder sweeps away the files of this one.
@@ -78,10 +78,12 @@ class History:
                 pass
 
     def _try_to_save(
-        self, backend: Backend, folder: Folder, metadata: Any, options: dict[str, bool]
+        self, backend: Backend, folder: Folder, metadata: Any, options: dict[str, Any]
     ) -> bool:
         with Saving(folder, self._lineage_of(backend), **options) as saving:
             order = saving.order
+            if saving.previous and not has_dtype(saving.previous, backend.config, order):
+                order = replace(order, since=None)
             with backend.frozen:
                 state, missing = fingerprint(backend), backend.config.missing
                 try:
@@ -105,7 +107,7 @@ class History:
     def _write(self, backend: Backend, order: Order) -> Written:
         """Write the files of a frozen table, and record its changes from here on."""
         version, snapshot = backend.version, backend.snapshot(order.since, order.state)
-        settings = to_settings(snapshot.config, snapshot.counters)
+        settings = stored_settings(snapshot, order)
         part = write_part(snapshot, order)
         if backend.version != version:
             raise TableChangedError
@@ -179,11 +181,11 @@ def what_is_new(
     if manifest.id == source.id:
         return None
     # Readers size their results by these before they take the table's lock.
-    for name in "kind", "shape", "dtype":
-        if getattr(newer, name) != getattr(config, name):
+    for name, field in ("kind", "kind"), ("shape", "shape"), ("dtype", "stored_dtype"):
+        if str(now := getattr(newer, field)) != str(own_value := getattr(config, field)):
             raise CheckpointError(
-                f"{manifest.path} now holds a table whose {name} is {getattr(newer, name)}, "
-                f"not {getattr(config, name)}. Open it with sparsetable.load."
+                f"{manifest.path} now holds a table whose {name} is {now}, not {own_value}. "
+                "Open it with sparsetable.load."
             )
     own = {} if config.missing == source.missing else {"missing": config.missing}
     ids, saves = [save.id for save in manifest.saves], manifest.saves

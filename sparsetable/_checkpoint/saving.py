@@ -67,6 +67,7 @@ class Order:
     state: bool
     replaces: str | None  # the id that the folder has now
     since: str | None  # the same, if a delta would do
+    dtype: Any = None  # what the rows are converted to
 
     @property
     def prefix(self) -> str:
@@ -91,7 +92,9 @@ class Saving:
         incremental: bool = False,
         state: bool = True,
         overwrite: bool = False,
+        dtype: Any = None,
     ) -> None:
+        self._dtype = dtype
         self._folder, self._lineage, self._lock = folder, lineage, folder.lock(LOCK)
         self._incremental, self._state, self._overwrite = incremental, bool(state), overwrite
         self.thread = threading.get_ident()
@@ -106,7 +109,7 @@ class Saving:
             replaces = previous.id if previous else None
             extends = self._incremental and previous is not None and self.extends(previous)
             since = replaces if extends else None
-            self.order = Order(self._folder, _token(), self._state, replaces, since)
+            self.order = Order(self._folder, _token(), self._state, replaces, since, self._dtype)
             if previous is None:  # marks the files of a first save as unfinished, not orphaned
                 self._folder.open(f"{self.order.prefix}{_DRAFT}", "w").close()
         except BaseException:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol, Self, TypeAlias
@@ -112,15 +113,33 @@ class FirstValues(NamedTuple):
         return max(abs(self.shift + high * self.scale), abs(self.shift + low * self.scale))
 
 
+class Quantization(StrEnum):
+    """The dtype of rows that are stored as codes, and then a float32 scale and bias."""
+
+    qint8 = "qint8"
+    qint4 = "qint4"
+
+    @property
+    def bits(self) -> int:
+        return int(self[-1])
+
+    __repr__ = str.__repr__
+
+
 @dataclass(frozen=True)
 class Layout:
     """What a store is made with, and keeps for life."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    first: FirstValues | None = None  # only a store that has them takes steps
+    first: FirstValues | None = None
     padding_key: int | None = None  # reads as zeros; the front end keeps it out of writes
     counted: bool = False  # has the column "usage"
+    quantization: Quantization | None = None  # then "values" has bytes, and `dtype` is float32
+
+    @property
+    def learns(self) -> bool:
+        return self.first is not None and self.quantization is None
 
     @cached_property
     def width(self) -> int:
@@ -134,6 +153,9 @@ class Layout:
     def columns(self) -> dict[str, Column]:
         """Those that do not depend on the optimizer."""
         columns = {"keys": Column((), np.dtype(np.int64)), "values": Column(self.shape, self.dtype)}
+        if self.quantization is not None:
+            nbytes = (self.width * self.quantization.bits + 7) // 8 + 8
+            columns["values"] = Column((nbytes,), np.dtype(np.uint8))
         return {**columns, "usage": Column((), np.dtype(np.uint64))} if self.counted else columns
 
 
@@ -153,6 +175,18 @@ class Index(NamedTuple):
 
     buckets: Array  # rows of 64 bytes
     settings: dict[str, int]
+
+
+class PackedIndex(NamedTuple):
+    """An `Index` in the fewest buckets, which is made as it is read."""
+
+    buckets: int
+    pieces: Iterator[Array]  # may raise PackingError
+    settings: dict[str, int]
+
+
+class PackingError(RuntimeError):
+    """The keys were chosen to crowd together under this index's seed, or the seed has changed."""
 
 
 class RowSource(Protocol):
@@ -445,7 +479,7 @@ class Store(ABC):
     def changed(self, add: bool = False) -> Array:
         """A byte for each row, or None until it is added. Any write but a step sets it to 0xFF."""
 
-    def export_index(self) -> Index | None:
+    def export_index(self) -> PackedIndex | None:
         """The index, if it is of the kind that a mapped table uses."""
         return None
 

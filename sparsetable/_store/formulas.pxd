@@ -2,6 +2,7 @@ from libc.stdint cimport uint16_t, uint32_t, uint64_t
 
 
 cdef extern from "formulas.h" namespace "st" nogil:
+    float float_of(uint32_t bits)
     uint64_t mix(uint64_t x)
     uint64_t unmix(uint64_t x)
 

@@ -386,6 +386,7 @@ class ShardedBackend:
 
     def require_room_for(self, config: TableConfig) -> None:
         as_max_rows(config.max_rows, self.routing.shards)
+        config.require_unquantized()
         if (config.shape, config.dtype) != (self.config.shape, self.config.dtype):
             raise ValueError(
                 f"the stored rows are {config.dim} of {config.dtype}, and this table's are "

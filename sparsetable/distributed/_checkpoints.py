@@ -4,13 +4,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
-from sparsetable._backend.config import Settings, TableConfig, to_settings
+from sparsetable._backend.config import Settings, TableConfig
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.routing import Routing
 from sparsetable._checkpoint.history import History, Written
 from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save
 from sparsetable._checkpoint.reading import Files, settings_of
 from sparsetable._checkpoint.saving import Lineage, Order
+from sparsetable._checkpoint.writing import stored_settings
 from sparsetable._store.base import Array
 from sparsetable.distributed._backend import ShardedBackend
 from sparsetable.distributed._rows import ShardRows
@@ -40,7 +41,7 @@ class ShardedHistory(History):
             order = replace(order, since=None)
         table = session.settings()
         parts = session.read_all("save", order)
-        return Written(to_settings(table.config, table.counters), parts, order.since is not None)
+        return Written(stored_settings(table, order), parts, order.since is not None)
 
     def _saved(self, backend: Backend, order: Order) -> None:
         _session_of(backend).read_all("saved", order, self.metadata)
@@ -59,6 +60,11 @@ def config_of(manifest: Manifest) -> TableConfig:
     if (config := settings_of(manifest)[0]).init is None:
         raise CheckpointError(
             f"{manifest.path} holds a {config.kind}, and shards hold only an EmbeddingTable. "
+            "Open it with sparsetable.load."
+        )
+    if config.quantization is not None:
+        raise CheckpointError(
+            f"{manifest.path} holds {config.quantization} rows, which shards do not serve. "
             "Open it with sparsetable.load."
         )
     return config

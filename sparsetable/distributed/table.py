@@ -14,6 +14,7 @@ from typing import Any, Self, cast
 import ray
 
 from sparsetable._backend.config import Counters, as_tiers, to_settings
+from sparsetable._backend.conversion import local_copy
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.folder import Folder, PathLike
@@ -96,6 +97,7 @@ class ShardedTable(EmbeddingTable):
         max_rows, capacity = settings.pop("max_rows", None), settings.pop("capacity", 0)
         tiers = as_tiers(settings.pop("cache_rows", None), settings.pop("spill", None), on_cpu=True)
         model = EmbeddingTable(dim, **settings)
+        model._backend.config.require_unquantized()
         title = f"table-{secrets.token_hex(4)}" if name is None else as_text("name", name)
         sections = as_list("height_sections", height_sections, whole_number)
         whole_number("the sum of height_sections", sum(sections or ()))
@@ -280,7 +282,17 @@ class ShardedTable(EmbeddingTable):
             _checkpoints.read_into_shards(self._backend, manifest, verify)
             self._history.came_from(self._backend, manifest)
 
-    # ---- Pickles
+    # ---- Copies and pickles
+
+    def astype(self, dtype: Any) -> EmbeddingTable:  # type: ignore[override]
+        """As any table's, but the copy is an EmbeddingTable in this process.
+
+        For new shards of another dtype, `save(path, dtype=dtype)` and then `load` that.
+        """
+        backend, history = local_copy(self._backend, dtype), History(metadata=self.metadata)
+        twin = EmbeddingTable.from_backend(backend, history)
+        twin.on_evict = self.on_evict
+        return twin
 
     def __getstate__(self) -> dict[str, Any]:
         placement = {

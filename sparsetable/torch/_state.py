@@ -6,6 +6,8 @@ rows.keys, rows.values        and "rows.<name>" for each column of optimizer sta
 rows.usage                    uint64 as the int64 of the same bits
 waiting.keys, waiting.usage   the keys that wait for admission
 
+A quantized table has only rows.keys, and rows.values as the uint8 of a checkpoint.
+
 Rows are in order of key, so that equal keys line up between two models' entries.
 """
 
@@ -18,7 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sparsetable._arrays import as_quantization
 from sparsetable._backend.config import Counters, TableConfig, from_settings
+from sparsetable._backend.conversion import converted
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.manifest import as_metadata
 from sparsetable._store import CPU
@@ -47,7 +51,7 @@ def to_entries(table: EmbeddingTable, by_key: bool = True, **more: Any) -> dict[
     text = json.dumps(about | state["settings"] | {"sizes": sizes} | more).encode()
     padded = bytearray(text + b" " * (-len(text) % _SETTINGS_BYTES))
     entries = {SETTINGS: torch.frombuffer(padded, dtype=torch.uint8).clone()}
-    del state["stores"]["waiting"]["values"]  # which have no width
+    state["stores"].get("waiting", {}).pop("values", None)  # which have no width
     for part, columns in state["stores"].items():
         order = np.argsort(columns["keys"]) if by_key else slice(None)
         for name in list(columns):
@@ -63,9 +67,10 @@ def settings_of(entries: Mapping[str, Tensor]) -> dict[str, Any]:
 def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
     """Fill `table` in place, whole or not at all. KeyError names an entry that is missing."""
     settings = settings_of(entries)
-    settings["dtype"] = table.dtype.name
+    if not (as_quantization(settings["dtype"]) or as_quantization(table.dtype)):
+        settings["dtype"] = table.dtype.name  # the tensors may have been cast since, so torch casts
     config = from_settings(settings)[0]
-    require_fit(table, config)
+    require_fit(table, config.astype(table.dtype))
     stores: dict[str, dict[str, Array]] = {}
     for part, columns in config.stores.items():
         size, stores[part] = settings.get("sizes", {}).get(part), {}
@@ -83,7 +88,7 @@ def load_entries(table: EmbeddingTable, entries: Mapping[str, Tensor]) -> None:
             else:
                 stores[part][name] = _as_column(entries[entry], column)
     state = {"version": settings["version"], "settings": settings, "stores": stores}
-    restore(table, [Snapshot.from_state(state)], settings["metadata"])
+    restore(table, [converted(Snapshot.from_state(state), table.dtype)], settings["metadata"])
 
 
 def _as_column(tensor: Tensor, column: Column) -> Array:
@@ -96,9 +101,9 @@ def _as_column(tensor: Tensor, column: Column) -> Array:
 
 
 def require_fit(table: EmbeddingTable, stored: TableConfig) -> None:
-    if (stored.shape, stored.dtype) != (table.row_shape, table.dtype):
+    if (stored.shape, stored.stored_dtype.name) != (table.row_shape, table.dtype.name):
         raise ValueError(
-            f"its rows are {stored.shape} of {stored.dtype}, and the module's are "
+            f"its rows are {stored.shape} of {stored.stored_dtype}, and the module's are "
             f"{table.row_shape} of {table.dtype}; give the module the same dim and dtype"
         )
 
@@ -135,7 +140,7 @@ def reset(table: EmbeddingTable, seed: int) -> None:
 def _require_same_rows(mapped: EmbeddingTable, snapshots: Sequence[Snapshot]) -> None:
     """A read-only table takes its own state, so that the model around it can be loaded."""
     snapshot, *deltas = snapshots
-    rows = snapshot.sections["rows"]
+    rows = converted(snapshot, snapshot.config.dtype).sections["rows"]  # as they are read
     if not (
         (mapped._backend.config.layout, len(mapped)) == (snapshot.config.layout, rows.rows)
         and not any(d.sections["rows"].rows or len(d.sections["rows"].erased()) for d in deltas)

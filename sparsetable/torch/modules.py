@@ -62,7 +62,7 @@ class TableModule(nn.Module):
         rows_stay = rows_device is not None or _stays(table)
         data = first_value(table).to(device if rows_stay or device.type == "meta" else None)
         # Not by register_parameter, which Accelerate patches to make a copy.
-        self._parameters["anchor"] = Anchor.of(table, data, True, source.value, rows_stay)
+        self._parameters["anchor"] = Anchor.of(table, data, _learns(table), source.value, rows_stay)
 
     @classmethod
     def from_pretrained(cls, keys: Any, rows: Any, *, freeze: bool = True, **settings: Any) -> Self:
@@ -95,10 +95,11 @@ class TableModule(nn.Module):
         source = RuleSource.NONE if table.optimizer is None else RuleSource.TABLE
         rows_stay = old.rows_stay or _stays(table)
         data = first_value(table).to(old.device if rows_stay else None, old.dtype)
+        learns = old.requires_grad and _learns(table)
         if old.lineage is None:
-            anchor = Anchor.of(table, data, old.requires_grad, source.value, rows_stay)
+            anchor = Anchor.of(table, data, learns, source.value, rows_stay)
         else:  # an average that shares its source's rows may be frozen without them
-            anchor, old.lineage = Anchor.create(table, data, old.requires_grad, source), None
+            anchor, old.lineage = Anchor.create(table, data, learns, source), None
             anchor.rows_stay = rows_stay
         self._parameters["anchor"] = anchor
 
@@ -320,6 +321,10 @@ def _is_jagged(value: Any) -> bool:
 def _used_positions(starts: Tensor, lengths: Tensor) -> Tensor:
     shifts = (starts - (lengths.cumsum(0) - lengths)).repeat_interleave(lengths)
     return (shifts + torch.arange(len(shifts), device=shifts.device)).unique()  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _learns(table: EmbeddingTable) -> bool:
+    return table._backend.config.layout.learns
 
 
 def _new_seed() -> int:

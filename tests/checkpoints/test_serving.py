@@ -71,8 +71,7 @@ def test_an_index_that_is_growing_can_be_mapped(tmp_path):
         keys = np.arange(stop)
         table.set(keys[-500:], keys[-500:, None])
         table.save(tmp_path)
-        piece = manifest_of(tmp_path)["saves"][0]["parts"][0]["stores"]["rows"]
-        growing += piece["index_settings"]["cursor"] > 0
+        growing += table._backend.store.live_index().settings["cursor"] > 0
         np.testing.assert_array_equal(st.load(tmp_path, mmap=True)[keys].ravel(), keys)
     assert growing
 

@@ -1,9 +1,9 @@
 # The object that owns a table's memory and starts the kernels on it. Reads, plans and commits
 # take the lock themselves, so no signal handler runs inside one. For the rest, the caller holds it.
 #
-# Uses: arrays, rows/row, rows/magnitude, index/buckets, index/growth, index/build, table,
-#   rows/first_values, reading/read, reading/pool, grouping/group, grouping/sum, writing/write,
-#   writing/update, writing/overflow, writing/erase
+# Uses: arrays, rows/row, rows/magnitude, index/buckets, index/growth, index/build, index/packing,
+#   table, rows/first_values, reading/read, reading/pool, grouping/group, grouping/sum,
+#   writing/write, writing/update, writing/overflow, writing/erase
 
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
@@ -107,13 +107,16 @@ cdef class Core:
     def __cinit__(self, layout, *args):
         cdef Table* table = &self.table
         self.lock, self.shape, self.read_dtype = Lock(), layout.shape, layout.read_dtype
-        table.row = row_of(layout.dtype, math.prod(layout.shape))
+        if layout.quantization is None:
+            table.row = row_of(layout.dtype, layout.width)
+        else:
+            table.row = quantized_row(layout.quantization.bits, layout.width)
         table.columns[KEYS].stride, table.columns[VALUES].stride = 8, table.row.nbytes
         table.index.seed = secrets.randbits(64)
         if layout.padding_key is not None:
             table.has_padding, table.padding_key = True, layout.padding_key
         if layout.first is not None:
-            table.learns, table.seed = True, layout.first.seed
+            table.learns, table.seed = layout.learns, layout.first.seed
             table.distribution = DISTRIBUTIONS[layout.first.distribution]
             table.shift, table.scale = layout.first.shift, layout.first.scale
         self._empty()
@@ -484,14 +487,34 @@ cdef class Core:
 
     # ---- Mapped files. A change to Bucket, hash_of or home needs a new INDEX_VERSION.
 
-    def _index(self, uint64_t budget):
-        """The buckets and their numbers: new ones if most are spare and `budget` bytes will do."""
+    def _index(self):
+        """The buckets and their numbers."""
         cdef Index index = self.table.index
-        cdef Buffer buckets = self.buckets
-        cdef uint64_t size = size_for(self.table.size)
-        if 2 * size < index.size and size * sizeof(Bucket) <= budget and not self.is_borrowed:
-            buckets = index_of(&self.table, self.table.size, &index)
-        return buckets, dict(seed=index.seed, old_size=index.old_size, cursor=index.cursor)
+        return self.buckets, dict(seed=index.seed, old_size=index.old_size, cursor=index.cursor)
+
+    def _packed_index(self):
+        """How many buckets a packed copy of the index has, its pieces, and its numbers."""
+        cdef uint64_t size = packed_size(self.table.size), seed = self.table.index.seed
+        return size + SPARE, self._pieces(size, seed), dict(seed=seed, old_size=size, cursor=0)
+
+    def _pieces(self, Py_ssize_t size, uint64_t seed):
+        cdef Py_ssize_t start = 0, stop, length
+        cdef cnp.ndarray piece, spilled = np.empty((0, sizeof(Bucket)), np.uint8)
+        cdef Bucket* first
+        cdef PyThreadState* state
+        cdef bint has_room
+        while start < size:
+            stop = min(start + HUGE_PAGE // <Py_ssize_t>sizeof(Bucket), size)
+            length = min(stop + LONGEST_RUN, size + SPARE) - start
+            piece = new_rows(length, (sizeof(Bucket),), BYTE)
+            piece[:len(spilled)], piece[len(spilled):] = spilled, 0
+            first, state = <Bucket*>data_of(piece), release_gil(length * LINE)
+            has_room = pack_piece(self.table.index, size, start, stop, first, first + length - 1)
+            restore_gil(state)
+            if not has_room or seed != self.table.index.seed:
+                raise base.PackingError
+            yield piece if stop == size else piece[:stop - start]
+            start, spilled = stop, piece[stop - start:]
 
     def _borrow_index(self, buckets, uint64_t seed, old_size, uint64_t cursor):
         length = buckets.nbytes // sizeof(Bucket)

@@ -23,6 +23,7 @@ ST_FN void keep_order() { __atomic_signal_fence(__ATOMIC_SEQ_CST); }
 ST_FN int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
 ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
+ST_FN int word_at(const char* at) { int word; memcpy(&word, at, 4); return word; }
 ST_FN uint64_t reverse_bytes(uint64_t x) { return __builtin_bswap64(x); }
 ST_FN uint64_t multiply_high(uint64_t a, uint64_t b) { return (__uint128_t)a * b >> 64; }
 
@@ -94,6 +95,37 @@ ST_FN void narrow_vector(u16* to, const float* row) {
 enum { FLOAT16_LANES = 0 };
 ST_FN void widen_vector(float*, const u16*) {}
 ST_FN void narrow_vector(u16*, const float*) {}
+#endif
+
+// to = codes * scale + bias, or if `adds`, to += weight * that, for 16 or 8 signed codes of `bits`.
+// Without the instructions, the loop of rows/codes.pxi does it all.
+#if defined(__AVX512F__)
+ST_FN void decode_16(float* to, const char* codes, int bits, float scale, float bias, bool adds, float weight) {
+  __m512 values;
+  if (bits == 8) {
+    __m512i wide = _mm512_maskz_cvtepi8_epi32(-1, _mm_loadu_si128((const __m128i*)codes));
+    values = _mm512_maskz_cvtepi32_ps(-1, wide) * scale + bias;
+  } else {  // the low four bits of each lane choose one of the row's 16 values
+    __m512 grid = _mm512_setr_ps(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1) * scale + bias;
+    __m512i words = _mm512_mask_set1_epi32(_mm512_set1_epi32(word_at(codes)), 0xff00, word_at(codes + 4));
+    __m512i shifts = _mm512_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28);
+    values = _mm512_maskz_permutexvar_ps(-1, _mm512_maskz_srlv_epi32(-1, words, shifts), grid);
+  }
+  _mm512_storeu_ps(to, adds ? _mm512_loadu_ps(to) + weight * values : values);
+}
+#else
+ST_FN void decode_16(float*, const char*, int, float, float, bool, float) {}
+#endif
+#if defined(__AVX2__)
+ST_FN void decode_8(float* to, const char* codes, int bits, float scale, float bias, bool adds, float weight) {
+  __m256i wide, shifts = _mm256_setr_epi32(28, 24, 20, 16, 12, 8, 4, 0);
+  if (bits == 8) wide = _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)codes));
+  else wide = _mm256_srai_epi32(_mm256_sllv_epi32(_mm256_set1_epi32(word_at(codes)), shifts), 28);
+  __m256 values = _mm256_cvtepi32_ps(wide) * scale + bias;
+  _mm256_storeu_ps(to, adds ? _mm256_loadu_ps(to) + weight * values : values);
+}
+#else
+ST_FN void decode_8(float*, const char*, int, float, float, bool, float) {}
 #endif
 
 // Switches this thread to IEEE rounding and subnormals, and back.

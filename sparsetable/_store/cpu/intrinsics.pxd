@@ -21,6 +21,12 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
     T sum_of_squares[T](T* row, Py_ssize_t width)
     void widen_vector(float* to, const uint16_t* row)
     void narrow_vector(uint16_t* to, const float* row)
+    void decode_16(
+        float* to, const char* codes, int bits, float scale, float bias, bint adds, float weight
+    )
+    void decode_8(
+        float* to, const char* codes, int bits, float scale, float bias, bint adds, float weight
+    )
 
     ctypedef struct FloatMode:
         pass

@@ -8,6 +8,7 @@ include "prelude.pxi"
 include "arrays.pxi"
 
 # One row: its element types, copying and arithmetic.
+include "rows/codes.pxi"
 include "rows/row.pxi"
 include "rows/magnitude.pxi"
 
@@ -15,6 +16,7 @@ include "rows/magnitude.pxi"
 include "index/buckets.pxi"
 include "index/growth.pxi"
 include "index/build.pxi"
+include "index/packing.pxi"
 
 # A table is an index and columns of rows.
 include "table.pxi"

@@ -4,26 +4,26 @@ cimport cython
 cimport numpy as cnp
 from cpython.pystate cimport PyThreadState
 from cpython.ref cimport Py_INCREF
-from libc.float cimport DBL_MAX, FLT_MAX
-from libc.math cimport INFINITY, fabs, sqrt
+from libc.float cimport DBL_MAX, FLT_MAX, FLT_MIN
+from libc.math cimport INFINITY, fabs, isfinite, nextafterf, sqrt
 from libc.stdint cimport (
-    INT16_MAX, INT32_MAX, INT64_MAX, UINT64_MAX, int16_t, int32_t, int64_t, uint8_t, uint16_t,
-    uint32_t, uint64_t,
+    INT16_MAX, INT32_MAX, INT64_MAX, UINT64_MAX, int8_t, int16_t, int32_t, int64_t, uint8_t,
+    uint16_t, uint32_t, uint64_t,
 )
 from libc.string cimport memcpy, memset
 
 from sparsetable._store.cpu.buffer cimport HUGE_PAGE, Buffer, borrow, new_buffer
 from sparsetable._store.cpu.intrinsics cimport (
-    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, count_bits, divide_high, keep_order,
-    lowest_bit, match_five, multiply_high, narrow_vector, prefetch, prefetch_far,
+    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, count_bits, decode_8, decode_16, divide_high,
+    keep_order, lowest_bit, match_five, multiply_high, narrow_vector, prefetch, prefetch_far,
     prefetch_to_write, sum_of_squares, widen_vector,
 )
 from sparsetable._store.cpu.recycle cimport Block, take_block
 from sparsetable._store.cpu.threads cimport Task, release_gil, restore_gil, run, threads_for
 from sparsetable._store.formulas cimport (
-    adagrad_rate, adam, decayed, dither_bfloat16, dither_float16, first_value, from_bfloat16,
-    from_float16, ftrl, mix, momentum, noise, normal_radius, normal_sine, open_unit, random_word,
-    sgd, stream, to_bfloat16, to_float16, unmix,
+    adagrad_rate, adam, decayed, dither_bfloat16, dither_float16, first_value, float_of,
+    from_bfloat16, from_float16, ftrl, mix, momentum, noise, normal_radius, normal_sine, open_unit,
+    random_word, sgd, stream, to_bfloat16, to_float16, unmix,
 )
 from sparsetable._store.lock cimport Lock, acquire_all, release_all
 

@@ -14,6 +14,7 @@ from sparsetable._store.base import (
     Device,
     Index,
     Layout,
+    PackedIndex,
     RowSource,
     Store,
     matrix,
@@ -21,8 +22,6 @@ from sparsetable._store.base import (
 )
 from sparsetable._store.cpu import recycle
 from sparsetable._store.cpu.runtime import kernels
-
-_SPARE_INDEX_BYTES = 48 << 20  # the most that an export spends on an index without spare room
 
 
 class CpuStore(kernels.Core, Store):
@@ -73,10 +72,14 @@ class CpuStore(kernels.Core, Store):
         usage, keys = self.column("usage"), self.column("keys")
         return kernels.ranked_up_to(usage, keys, bits, rank, tie_break)
 
-    def export_index(self) -> Index:
-        buckets, settings = self._index(_SPARE_INDEX_BYTES)
-        rows = np.frombuffer(buckets, np.uint8).reshape(-1, 64)
-        return Index(rows, {"version": INDEX_VERSION, **settings})
+    def export_index(self) -> PackedIndex:
+        buckets, pieces, settings = self._packed_index()
+        return PackedIndex(buckets, pieces, {"version": INDEX_VERSION, **settings})
+
+    def live_index(self) -> Index:
+        """The index where it is. It is good until the store next changes."""
+        buckets, settings = self._index()
+        return Index(np.frombuffer(buckets, np.uint8).reshape(-1, 64), settings)
 
     # ---- Writing
 
@@ -94,7 +97,7 @@ class CpuStore(kernels.Core, Store):
         source.copy_into(columns, self.device)
         if self.layout.counted and "usage" not in columns:
             self.column("usage")[:] = usage_at(self.step, count=1)
-        if self.layout.first is not None:
+        if self.layout.learns:
             self.value_bound = max(self.value_bound, kernels.largest(self._matrix("values")))
         self._raise_state_bound(columns)
         return self._reindex(source.rows)
@@ -110,7 +113,7 @@ class CpuStore(kernels.Core, Store):
             self._defaults = {"usage": np.broadcast_to(usage, size)}
 
     def share(self, keys: Array, values: Array, index: Self) -> None:
-        self.borrow({"keys": keys, "values": values}, index.export_index())
+        self.borrow({"keys": keys, "values": values}, index.live_index())
 
     # ---- Memory
 

@@ -28,7 +28,7 @@ cdef struct Table:
     Matrix columns[COLUMNS]
     Row row
     uint64_t step, tick
-    # The fields below are set only in a table that learns.
+    # The fields below are set only in an EmbeddingTable. One that is quantized does not learn.
     bint learns, has_padding
     int64_t padding_key
     Distribution distribution

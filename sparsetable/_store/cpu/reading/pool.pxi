@@ -42,35 +42,46 @@ cdef void pool_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
 
 
 cdef void pool_range(Pool* job, Py_ssize_t start, Py_ssize_t stop, char* spare) noexcept nogil:
+    cdef Row row = job.read.table.row
+    if row.element == FLOAT64:
+        pool_bags(job, start, stop, <double*>spare, <double*>NULL, row.width, False)
+    elif row.element == QINT8 and job.pooling != MAX:
+        pool_floats(job, start, stop, <float*>spare, <Codes8*>NULL)
+    elif row.element == QINT4 and job.pooling != MAX:
+        pool_floats(job, start, stop, <float*>spare, <Codes4*>NULL)
+    else:
+        pool_floats(job, start, stop, <float*>spare, <float*>NULL)
+
+
+cdef inline void pool_floats(
+    Pool* job, Py_ssize_t start, Py_ssize_t stop, float* spare, Stored* form
+) noexcept nogil:
     cdef const Table* table = job.read.table
     cdef Py_ssize_t width = table.row.width
     # Plain sums of the usual widths are compiled for them, and so stay in registers.
     cdef Py_ssize_t usual = 0 if job.pooling == MAX or job.weights or table.has_padding else width
-    if table.row.element == FLOAT64:
-        pool_bags(job, start, stop, <double*>spare, width, False)
-    elif usual == 4:
-        pool_bags(job, start, stop, <float*>spare, 4, True)
+    if usual == 4:
+        pool_bags(job, start, stop, spare, form, 4, True)
     elif usual == 8:
-        pool_bags(job, start, stop, <float*>spare, 8, True)
+        pool_bags(job, start, stop, spare, form, 8, True)
     elif usual == 16:
-        pool_bags(job, start, stop, <float*>spare, 16, True)
+        pool_bags(job, start, stop, spare, form, 16, True)
     elif usual == 32:
-        pool_bags(job, start, stop, <float*>spare, 32, True)
+        pool_bags(job, start, stop, spare, form, 32, True)
     elif usual == 64:
-        pool_bags(job, start, stop, <float*>spare, 64, True)
+        pool_bags(job, start, stop, spare, form, 64, True)
     else:
-        pool_bags(job, start, stop, <float*>spare, width, False)
+        pool_bags(job, start, stop, spare, form, width, False)
 
 
 cdef void find_rows(
-    Read* job, const int64_t* keys, Py_ssize_t n, char* spare, char** rows
+    Read* job, const int64_t* keys, Py_ssize_t n, bint in_place, char* spare, char** rows
 ) noexcept nogil:
-    """Point at each key's row as it is read, in the table or in `spare`. Padding gets NULL."""
+    """Point at each key's row: in the table, or as it is read in `spare`. Padding gets NULL."""
     cdef const Table* table = job.table
     cdef Matrix values = table.columns[VALUES]
     cdef int64_t slots[CHUNK]
     cdef Py_ssize_t i, nbytes = read_row(table).nbytes
-    cdef bint in_place = nbytes == table.row.nbytes
     find_keys(&table.index, keys, n, table.size, slots)
     if in_place:
         read_absent(job, keys, slots, n, spare)
@@ -83,12 +94,15 @@ cdef void find_rows(
 
 
 cdef Py_ssize_t start_chunk(
-    Pool* job, Py_ssize_t first, Py_ssize_t end, char* spare, char** rows
+    Pool* job, Py_ssize_t first, Py_ssize_t end, Py_ssize_t nbytes, char* spare, char** rows
 ) noexcept nogil:
-    """Find the rows of the keys from `first` on, and prefetch the first. Returns how many."""
+    """Find the rows of the keys from `first` on, and prefetch the first. Returns how many.
+
+    Rows stay in place if the caller takes their form, which is so if they have its `nbytes`.
+    """
     cdef Py_ssize_t i, n = min(job.read.chunk, end - first)
-    cdef Py_ssize_t nbytes = read_row(job.read.table).nbytes
-    find_rows(&job.read, job.read.keys + first, n, spare, rows)
+    cdef bint in_place = nbytes == job.read.table.row.nbytes
+    find_rows(&job.read, job.read.keys + first, n, in_place, spare, rows)
     for i in range(rows_ahead(nbytes)):
         rows[n + i] = spare
     for i in range(min(n, rows_ahead(nbytes))):
@@ -97,14 +111,17 @@ cdef Py_ssize_t start_chunk(
 
 
 cdef inline void pool_bags(
-    Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare, Py_ssize_t width, bint is_plain
+    Pool* job, Py_ssize_t start, Py_ssize_t stop, real* spare, Stored* form, Py_ssize_t width,
+    bint is_plain,
 ) noexcept nogil:
+    """Only the type of `form` matters."""
     cdef const real* weights = <const real*>job.weights
     cdef const int64_t* offsets = job.offsets
     cdef Pooling pooling = job.pooling
     cdef Matrix out = job.out
     cdef char* rows[CHUNK + AHEAD]
-    cdef Py_ssize_t bag, i, begin, nbytes = width * sizeof(real), ahead = rows_ahead(nbytes)
+    cdef Py_ssize_t bag, i, begin, nbytes = width * sizeof(real)
+    cdef Py_ssize_t stored = stored_bytes(form, width), ahead = rows_ahead(stored)
     cdef Py_ssize_t done = offsets[start], first = done, known = done  # `rows` are first to known
     cdef real own[64]
     cdef real* to = own
@@ -120,19 +137,21 @@ cdef inline void pool_bags(
         while done < offsets[bag + 1]:
             if done == known:
                 first = done
-                known += start_chunk(job, first, offsets[stop], <char*>spare, rows)
+                known += start_chunk(job, first, offsets[stop], stored, <char*>spare, rows)
             begin, done = done, min(known, offsets[bag + 1])
             for i in range(begin, done):
-                prefetch_row(rows[i - first + ahead], nbytes, FAR)
+                prefetch_row(rows[i - first + ahead], stored, FAR)
                 source = <real*>rows[i - first]
-                if is_plain:
-                    add_row(to, source, 1, width)
-                elif source:
-                    weight = weights[i] if weights else 1
-                    if pooling == MAX:
-                        keep_larger(job, bag, i, to, source, total == 0)
-                    else:
-                        add_row(to, source, weight, width)
+                if not is_plain and not source:
+                    continue
+                weight = weights[i] if not is_plain and weights else 1
+                if not is_plain and pooling == MAX:
+                    keep_larger(job, bag, i, to, source, total == 0)
+                elif Stored is real or source == spare + (i - first) * width:
+                    add_row(to, source, weight, width)
+                else:
+                    accumulate(to, <Stored*>source, weight, width)
+                if not is_plain:
                     total += weight
         if is_plain:
             copy_row(row_at(out, bag), to, nbytes)

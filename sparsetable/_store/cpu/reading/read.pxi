@@ -26,7 +26,7 @@ cdef struct Read:
 
 
 cdef inline Row read_row(const Table* table) noexcept nogil:
-    return widened(table.row) if table.learns else table.row
+    return table.row if is_half(table.row.element) and not table.learns else widened(table.row)
 
 
 cdef void find_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
@@ -50,7 +50,7 @@ cdef inline void read_rows(
     cdef Row row = job.table.row
     cdef Py_ssize_t i, nbytes = read_row(job.table).nbytes, ahead = rows_ahead(row.nbytes)
     read_absent(job, keys, slots, n, to)
-    if nbytes == row.nbytes:
+    if read_row(job.table).element == row.element:
         gather_rows(Matrix(to, nbytes), values, job.table.size, slots, n, nbytes)
         return
     for i in range(-min(n, ahead), n):

@@ -1,6 +1,9 @@
 # Copying, prefetching, converting and adding rows, by their element type.
 #
-# Uses: arrays
+# A `Row` is the form that a row is stored in. Kernels copy it as `nbytes`, and compute on
+# `widened(row)`, which `load_row` makes of it. So only this file tells the forms apart.
+#
+# Uses: arrays, rows/codes
 
 
 cdef enum Element:
@@ -14,6 +17,8 @@ cdef enum Element:
     BFLOAT16
     FLOAT32
     FLOAT64
+    QINT8
+    QINT4
 
 
 ctypedef fused real:
@@ -52,13 +57,23 @@ cdef Row row_of(cnp.dtype dtype, Py_ssize_t width) except *:
     return Row(element=element, width=width * components, nbytes=width * dtype.itemsize)
 
 
+cdef Row quantized_row(int bits, Py_ssize_t width) noexcept:
+    cdef Py_ssize_t nbytes = code_bytes(width, bits) + sizeof(Grid)
+    return Row(element=QINT8 if bits == 8 else QINT4, width=width, nbytes=nbytes)
+
+
+cdef inline int code_bits(Element element) noexcept nogil:
+    """Zero unless it is quantized."""
+    return 8 if element == QINT8 else 4 if element == QINT4 else 0
+
+
 cdef inline bint is_half(Element element) noexcept nogil:
     return element == FLOAT16 or element == BFLOAT16
 
 
 cdef inline Row widened(Row row) noexcept nogil:
     """The row that arithmetic is done in."""
-    if is_half(row.element):
+    if is_half(row.element) or code_bits(row.element):
         return Row(element=FLOAT32, width=row.width, nbytes=4 * row.width)
     return row
 
@@ -261,5 +276,39 @@ cdef inline void load_row(void* to, const void* stored, Row row) noexcept nogil:
     """Copy a stored row as `widened(row)`."""
     if is_half(row.element):
         widen(<float*>to, <const uint16_t*>stored, row.width, row.element)
+    elif row.element == QINT8:
+        decode(<float*>to, <const char*>stored, row.width, 8, False, 1)
+    elif row.element == QINT4:
+        decode(<float*>to, <const char*>stored, row.width, 4, False, 1)
     else:
         copy_row(to, stored, row.nbytes)
+
+
+cdef struct Codes8:
+    char first
+
+
+cdef struct Codes4:
+    char first
+
+
+ctypedef fused Stored:  # the forms that a sum takes where they are, each in a loop of its own
+    float
+    double
+    Codes8
+    Codes4
+
+
+cdef inline Py_ssize_t stored_bytes(Stored* row, Py_ssize_t width) noexcept nogil:
+    if Stored is Codes8 or Stored is Codes4:
+        return code_bytes(width, 8 if Stored is Codes8 else 4) + sizeof(Grid)
+    else:
+        return width * sizeof(Stored)
+
+
+cdef inline void accumulate(real* to, Stored* row, real weight, Py_ssize_t width) noexcept nogil:
+    """to += weight * row, where `to` is of the widened type."""
+    if Stored is Codes8 or Stored is Codes4:
+        decode(<float*>to, <char*>row, width, 8 if Stored is Codes8 else 4, True, <float>weight)
+    else:
+        add_row(to, <real*>row, weight, width)
