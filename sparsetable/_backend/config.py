@@ -15,7 +15,7 @@ from sparsetable import init as initializers
 from sparsetable import optim
 from sparsetable._arrays import FLOATS, as_dtype, as_quantization, as_row_shape
 from sparsetable._checks import one_of, whole_number
-from sparsetable._store.base import MAX_COUNT, MAX_STEP, Column, Layout, Quantization, Rule
+from sparsetable._store.base import MAX_COUNT, MAX_STEP, Column, Device, Layout, Quantization, Rule
 from sparsetable._store.overflow import TAME_RATIO, is_tame, largest_finite
 from sparsetable.init import Initializer
 from sparsetable.keys import as_key
@@ -105,6 +105,13 @@ class TableConfig:
             raise ValueError(
                 f"a {self.quantization} table is read-only, and has no optimizer, bounds or usage; "
                 'table.astype("float32") gives one that can be changed and trained'
+            )
+
+    def require_runs_on(self, device: Device) -> None:
+        if self.quantization is not None and device.name != "cpu":
+            raise ValueError(
+                f"a {self.quantization} table can only be on the CPU, not on {device.name}. "
+                'Quantize table.to("cpu"), and give a layer rows_device="cpu".'
             )
 
     def astype(self, dtype: Any) -> Self:

@@ -26,11 +26,7 @@ class Stores:
     """The "rows" and, if the table learns, the keys that are "waiting". They share one lock."""
 
     def __init__(self, config: TableConfig, device: Device) -> None:
-        if config.quantization is not None and device is not CPU:
-            raise ValueError(
-                f"a {config.quantization} table can only be on the CPU, not on {device.name}. "
-                'Quantize table.to("cpu"), and give a layer rows_device="cpu".'
-            )
+        config.require_runs_on(device)
         self.rows = _new_rows(config, device)
         self.logs = {"rows": ChangeLog(self.rows)}
         self._verifiers: dict[str, Callable[[str], None]] = {}  # of stores that are mapped

@@ -80,6 +80,7 @@ def _open(
 
 def _empty(manifest: Manifest, device: Device, mmap: bool, tiers: Settings) -> SparseTable:
     config = replace(settings_of(manifest)[0], **tiers)
+    config.require_runs_on(device)
     with blaming(manifest.path):
         backend = LocalBackend(config, device)
     kind = SparseTable if config.init is None else EmbeddingTable

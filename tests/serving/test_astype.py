@@ -138,7 +138,7 @@ def test_it_keeps_what_serving_needs_and_no_more(dtype):
         assert getattr(small, name) == getattr(table, name)
     np.testing.assert_array_equal(small.keys(), table.keys())
     np.testing.assert_array_equal(np.vstack([r for _, r in small.iter_batches(99)]), small.values())
-    assert small.nbytes < len(small) * (64 * int(dtype[-1]) // 8 + 8 + 60)
+    assert small.nbytes < len(small) * (64 * int(dtype[-1]) // 8 + 8 + 32)
 
 
 WRITES = {

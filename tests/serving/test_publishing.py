@@ -7,6 +7,7 @@ import pytest
 
 import sparsetable as st
 from sparsetable import cli
+from tests.gpu.devices import GPUS, open_gpu
 from tests.helpers import ROOT, contents, run_python, train
 from tests.serving.common import each_quantization, random_table, rows_of
 
@@ -104,6 +105,19 @@ def test_shards_publish_deltas_and_refuse_to_serve_them(tmp_path, new_sharded):
             table.restore(tmp_path)
     with pytest.raises(ValueError, match="qint8 table is read-only"):
         new_sharded(9, dtype="qint8")
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_a_gpu_table_converts_and_publishes_but_does_not_serve(tmp_path, name):
+    here = trainer()
+    there = here.to(open_gpu(name)[0])
+    half = there.astype("float16")
+    assert (half.device, contents(half.to("cpu"))) == (there.device, contents(here.astype("f2")))
+    there.save(tmp_path, dtype="qint8")
+    assert rows_of(st.load(tmp_path)) == rows_of(here.astype("qint8"))
+    for call in lambda: there.astype("qint8"), lambda: st.load(tmp_path, device=there.device):
+        with pytest.raises(ValueError, match="only be on the CPU"):
+            call()
 
 
 def test_the_command_works_on_a_quantized_checkpoint(tmp_path, capsys):

@@ -456,7 +456,7 @@ cdef class Core:
 
     def _empty(self):
         self.require_writable()
-        cdef Buffer buckets = new_index(0)
+        cdef Buffer buckets = new_index(size_for(0))
         cdef int column
         self.buffers = [new_column(column, 0) for column in range(COLUMNS)]
         for column in range(COLUMNS):
@@ -531,15 +531,18 @@ cdef class Core:
         self.is_borrowed = True
 
 
-cdef Buffer new_index(Py_ssize_t rows):
-    return new_buffer((size_for(rows) + SPARE) * sizeof(Bucket), HUGE_PAGE)
+cdef Buffer new_index(uint64_t size):
+    return new_buffer((size + SPARE) * sizeof(Bucket), HUGE_PAGE)
 
 
 cdef Buffer index_of(const Table* table, Py_ssize_t rows, Index* index):
     """New buckets for the table's keys, which `index` describes; None if a key repeats."""
-    cdef Buffer buckets = new_index(rows)
+    cdef uint64_t size = size_for(rows)
+    if code_bits(table.row.element):  # it is there to be small, so even a small one has full load
+        size = min(size, <uint64_t>(rows // 3 + 1))
+    cdef Buffer buckets = new_index(size)
     index[0] = Index(
-        buckets=<Bucket*>buckets.data, size=size_for(rows), old_size=size_for(rows), cursor=0,
+        buckets=<Bucket*>buckets.data, size=size, old_size=size, cursor=0,
         seed=secrets.randbits(64), jammed=False,  # keys may have been chosen against the old seed
     )
     return buckets if build_index(index, keys_of(table), table.size) else None

@@ -24,6 +24,7 @@ ST_FN int64_t take_next(int64_t* counter) { return __atomic_fetch_add(counter, 1
 ST_FN int lowest_bit(uint64_t x) { return __builtin_ctzll(x); }
 ST_FN int count_bits(uint64_t x) { return __builtin_popcountll(x); }
 ST_FN int word_at(const char* at) { int word; memcpy(&word, at, 4); return word; }
+ST_FN float float_at(const char* at) { float x; memcpy(&x, at, 4); return x; }
 ST_FN uint64_t reverse_bytes(uint64_t x) { return __builtin_bswap64(x); }
 ST_FN uint64_t multiply_high(uint64_t a, uint64_t b) { return (__uint128_t)a * b >> 64; }
 

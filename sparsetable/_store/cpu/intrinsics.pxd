@@ -11,6 +11,7 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
     int64_t take_next(int64_t* counter)
     int lowest_bit(uint64_t x)
     int count_bits(uint64_t x)
+    float float_at(const char* address)
     uint64_t reverse_bytes(uint64_t x)
     uint64_t multiply_high(uint64_t a, uint64_t b)
     uint64_t divide_high(uint64_t a, uint64_t b)

@@ -140,7 +140,7 @@ cdef inline void pool_bags(
                 known += start_chunk(job, first, offsets[stop], stored, <char*>spare, rows)
             begin, done = done, min(known, offsets[bag + 1])
             for i in range(begin, done):
-                prefetch_row(rows[i - first + ahead], stored, FAR)
+                prefetch_row(rows[i - first + ahead], stored, FAR if Stored is real else READ)
                 source = <real*>rows[i - first]
                 if not is_plain and not source:
                     continue

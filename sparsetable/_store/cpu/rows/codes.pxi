@@ -25,8 +25,8 @@ cdef inline void decode(
     cdef const int8_t* codes = <const int8_t*>row
     cdef Py_ssize_t j = 0
     cdef float value
-    cdef Grid grid
-    memcpy(&grid, row + code_bytes(width, bits), sizeof(Grid))
+    cdef const char* tail = row + code_bytes(width, bits)
+    cdef Grid grid = Grid(scale=float_at(tail), bias=float_at(tail + sizeof(float)))
     while VECTOR >= 64 and j + 16 <= width:
         decode_16(to + j, row + code_bytes(j, bits), bits, grid.scale, grid.bias, adds, weight)
         j += 16
@@ -56,15 +56,26 @@ cdef inline Grid grid_over(double low, double high, int half) noexcept nogil:
     return grid
 
 
-cdef inline int nearest_code(float value, Grid grid, double inverse, int half) noexcept nogil:
-    cdef double above_lowest = (<double>value - grid.bias) * inverse + (half + 0.5)
-    return <int>min(max(above_lowest, 0.0), <double>(2 * half - 1)) - half
+cdef inline void encode_few(
+    char* to, const float* row, Py_ssize_t n, int bits, double bias, double inverse
+) noexcept nogil:
+    """The nearest codes of up to 16 elements."""
+    cdef int32_t codes[16]
+    cdef int half = 1 << (bits - 1)
+    cdef double above_lowest
+    cdef Py_ssize_t j
+    for j in range(n):
+        above_lowest = (row[j] - bias) * inverse + (half + 0.5)
+        codes[j] = min(max(<int>above_lowest, 0), 2 * half - 1) - half
+    if n % 2:
+        codes[n] = 0
+    for j in range(code_bytes(n, bits)):
+        to[j] = codes[j] if bits == 8 else (codes[2 * j] & 15) + codes[2 * j + 1] * 16
 
 
 cdef inline bint encode(char* to, const float* row, Py_ssize_t width, int bits) noexcept nogil:
     """False if the row is not finite."""
     cdef int32_t least = INT32_MAX, most = -INT32_MAX - 1
-    cdef int half = 1 << (bits - 1)
     cdef Py_ssize_t j
     for j in range(width):
         least = min(least, sortable((<const int32_t*>row)[j]))
@@ -72,17 +83,12 @@ cdef inline bint encode(char* to, const float* row, Py_ssize_t width, int bits) 
     cdef float low = float_of(sortable(least)), high = float_of(sortable(most))
     if not (isfinite(low) and isfinite(high)):
         return False
-    cdef Grid grid = grid_over(low, high, half)
+    cdef Grid grid = grid_over(low, high, 1 << (bits - 1))
     cdef double inverse = 1 / <double>grid.scale if grid.scale else 0
-    for j in range(width if bits == 8 else 0):
-        to[j] = nearest_code(row[j], grid, inverse, 128)
-    for j in range(width // 2 if bits == 4 else 0):
-        to[j] = (
-            (nearest_code(row[2 * j], grid, inverse, 8) & 15)
-            + nearest_code(row[2 * j + 1], grid, inverse, 8) * 16
-        )
-    if bits == 4 and width % 2:
-        to[width // 2] = nearest_code(row[width - 1], grid, inverse, 8) & 15
+    for j in range(0, width - 15, 16):
+        encode_few(to + code_bytes(j, bits), row + j, 16, bits, grid.bias, inverse)
+    j = width - width % 16
+    encode_few(to + code_bytes(j, bits), row + j, width % 16, bits, grid.bias, inverse)
     memcpy(to + code_bytes(width, bits), &grid, sizeof(Grid))
     return True
 
