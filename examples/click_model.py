@@ -214,6 +214,9 @@ def compare(clicks: Clicks, options: argparse.Namespace) -> None:
         table.shrink()
     rows, nbytes = sum(map(len, embedding.tables.values())), embedding.tables.nbytes
     report("sparsetable", model, test, f"{rows:,} rows in {nbytes:,} bytes")
+    for dtype in "qint8", "qint4":
+        model.embedding = small = EmbeddingBagCollection(embedding.tables.astype(dtype))
+        report(f"  as {dtype}", model, test, f"{small.tables.nbytes:,} bytes")
 
     row_bytes = 2 * 4 * width  # float32 values, and Adagrad's sums
     hashed = HashingTrick(rows := nbytes // row_bytes, width)

@@ -20,6 +20,7 @@ import sparsetable as st
 class Ratings(NamedTuple):
     keys: NDArray[np.int64]  # (user, item) for each rating
     scores: NDArray[np.float32]
+    ids: Any = None  # what the keys were hashed from; `at` leaves them out
 
     def at(self, index: Any) -> "Ratings":
         return Ratings(self.keys[index], self.scores[index])
@@ -62,7 +63,7 @@ def read_ratings(
         )
     if len(frame) < 10:
         raise ValueError(f"it has {len(frame)} ratings, and holding out every tenth needs 10")
-    return Ratings(to_keys(frame[[0, 1]]), scores)
+    return Ratings(to_keys(frame[[0, 1]]), scores, frame[[0, 1]].to_numpy())
 
 
 def generate_ratings(count: int = 500_000, users: int = 20_000, items: int = 4_000) -> Ratings:
@@ -71,7 +72,8 @@ def generate_ratings(count: int = 500_000, users: int = 20_000, items: int = 4_0
     tastes, traits = rng.normal(0, 0.6, (users, 4))[user], rng.normal(0, 0.6, (items, 4))[item]
     scores = 3 + tastes[:, 0] + traits[:, 0] + (tastes * traits)[:, 1:].sum(axis=1)
     scores += rng.normal(0, 0.3, count)
-    return Ratings(to_keys(np.stack([user, item], axis=1)), scores.astype(np.float32))
+    ids = np.stack([user, item], axis=1)
+    return Ratings(to_keys(ids), scores.astype(np.float32), ids)
 
 
 class Model:
@@ -173,6 +175,8 @@ def main() -> None:
         print(f"epoch {epoch:2}  held-out RMSE {curve[-1]:.3f}")
 
     print(f"RMSE {curve[-1]:.3f}, against {baseline:.3f} for predicting the mean")
+    for dtype in "qint8", "qint4":
+        print(f"served as {dtype}: {Model(table.astype(dtype), train).rmse(test):.3f}")
     speed = options.epochs * len(train.scores) / seconds
     print(f"{len(table):,} rows, {table.nbytes / 2**20:.1f} MiB, {speed:,.0f} ratings a second")
     if options.plot:

@@ -25,6 +25,7 @@ def test_the_demo_learns_generated_ratings_and_says_so(tmp_path):
     assert "generated" in done.stdout
     model, mean = map(float, re.search(r"RMSE (\S+), against (\S+)", done.stdout).groups())
     assert model < 0.7 * mean
+    assert float(re.search(r"as qint8: (\S+)", done.stdout)[1]) == pytest.approx(model, abs=0.002)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -62,6 +63,24 @@ def test_a_file_that_cannot_be_used_gets_the_cause(tmp_path, data, message):
     assert done.returncode == 1
     assert re.search(message, done.stderr)
     assert "Traceback" not in done.stderr
+
+
+def test_the_two_tower_model_is_served_as_it_was_trained(tmp_path):
+    for name in "torch", "faiss", "onnxruntime", "onnxscript":
+        pytest.importorskip(name)
+    rng = np.random.default_rng(0)  # each user likes the films of one of 20 kinds
+    pairs = zip(rng.integers(0, 400, 8000), rng.integers(0, 15, 8000), strict=True)
+    lines = [f"user {user},film {user % 20}/{film},5\n" for user, film in pairs]
+    (tmp_path / "ratings").write_text("".join(lines))
+    done = run("two_tower.py", tmp_path / "ratings", "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    recall = {name: float(r) for name, r in re.findall(r"at 10, (.*): (\S+)%", done.stdout)}
+    assert recall["ONNX Runtime and the replica"] == pytest.approx(recall["qint8"], abs=0.3)
+    assert recall["qint4"] > 0.9 * recall["float32"] > 5 * recall["most popular"]
+    assert int(re.search(r"read (\d+) deltas", done.stdout)[1]) > 0
+    user, kind = re.search(r"for user user (\d+): film (\d+)/", done.stdout).groups()
+    assert int(user) % 20 == int(kind)
+    assert (tmp_path / "out" / "user_tower.onnx").exists()
 
 
 def test_the_online_trainer_resumes_and_the_server_follows():

@@ -11,6 +11,7 @@ from sparsetable.torch import _following, _wrappers
 from sparsetable.torch._planner import LoadPlanner
 from sparsetable.torch.checkpoints import load, save
 from sparsetable.torch.collection import EmbeddingBagCollection
+from sparsetable.torch.freezing import freeze
 from sparsetable.torch.modules import Embedding, EmbeddingBag
 from sparsetable.torch.optimizer import SparseOptimizer
 
@@ -20,6 +21,7 @@ __all__ = [
     "EmbeddingBagCollection",
     "LoadPlanner",
     "SparseOptimizer",
+    "freeze",
     "load",
     "save",
 ]

@@ -22,8 +22,8 @@ _ON_HOST = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay them witho
 
 def refuse_export() -> NoReturn:
     raise RuntimeError(
-        "a trace or an export would take a live table's rows for constants; give it only the later "
-        "layers, and look the rows up before them"
+        "a trace or an export would take a live table's rows for constants; export the copy that "
+        'sparsetable.torch.freeze(model, missing="zeros") returns'
     )
 
 

@@ -27,6 +27,14 @@ UNSCALE = torch._amp_foreach_non_finite_check_and_unscale_
 ZERO_ALL = torch._foreach_zero_
 # The name under which torch.compile's wrapper holds a model, and so a prefix in its state_dict.
 COMPILED_CHILD = "_orig_mod"
+# Where a module keeps its forward hooks, which its frozen copy must go on calling.
+FORWARD_HOOKS = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 # Runs an action once this backward pass has succeeded, after the actions given earlier.
 after_backward: Callable[[Callable[[], None]], None] = (

@@ -271,6 +271,7 @@ def _operands(anchor: Anchor) -> tuple[Any, ...]:
 
 def is_learning(anchors: Sequence[Anchor], input: Any) -> bool:
     """Check an eager call, and tell whether it must prepare for a backward pass."""
+    input = input[0] if type(input) is tuple and input else input  # a feature's keys and offsets
     if is_jit_tracing() or (has_torch_function_unary(input) and _is_traced(input)):
         _operators.refuse_export()
     for anchor in anchors:

@@ -24,11 +24,13 @@ def run(monkeypatch, capsys):
 def test_generated_clicks_are_learned_better_than_by_hashing_in_equal_memory(run):
     output = run()
     assert "generated" in output
-    mean, table, hashed = np.array(re.findall(r"AUC (\S+)  log loss (\S+)", output), float)
+    scores = np.array(re.findall(r"AUC (\S+)  log loss (\S+)", output), float)
+    mean, table, *quantized, hashed = scores
+    np.testing.assert_allclose(quantized, [table, table], atol=0.001)
     assert table[0] > hashed[0] > 0.7 > mean[0]
     assert table[1] < hashed[1] < mean[1]
     sizes = [int(size.replace(",", "")) for size in re.findall(r"(\S+) bytes", output)]
-    assert sizes[1] == pytest.approx(sizes[0], rel=1e-3)
+    assert sizes[-1] == pytest.approx(sizes[0], rel=1e-3)
 
 
 def test_auc_counts_ordered_pairs_and_half_of_the_ties():

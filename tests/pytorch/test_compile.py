@@ -164,7 +164,7 @@ def test_a_whole_training_step_may_be_compiled(cleared, follow):
 )
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_live_table_is_not_baked_into_a_trace(trace, kind):
-    with pytest.raises(RuntimeError, match="only the later layers"):
+    with pytest.raises(RuntimeError, match=r"sparsetable\.torch\.freeze"):
         trace(new_net(kind=kind), KEYS[draw(0)])
 
 

@@ -81,6 +81,11 @@ def test_a_compiled_model_holds_its_source_under_the_known_name():
     assert dict(torch.compile(model).named_children()) == {_private.COMPILED_CHILD: model}
 
 
+def test_a_module_keeps_its_forward_hooks_under_the_known_names():
+    names = {name for name in vars(nn.Module()) if name.startswith("_forward")}
+    assert names == set(_private.FORWARD_HOOKS)
+
+
 def test_the_tensors_of_a_nested_output_are_found():
     one, two = torch.ones(1), torch.ones(2)
     assert list(map(id, _private.tensors_in({"a": [one, None], "b": (two,)}))) == [id(one), id(two)]
