@@ -42,7 +42,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class TableConfig:
-    """All of a table's settings, checked. A SparseTable has only the first and last two."""
+    """All of a table's settings, checked. From `init` to `evict` is for an EmbeddingTable."""
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]

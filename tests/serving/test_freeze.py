@@ -134,6 +134,15 @@ def test_the_copy_is_torchs_own_and_shares_nothing_with_the_model():
     assert plain.double().bag(square(2)).dtype == torch.float64
 
 
+def test_spilled_and_mapped_tables_freeze_too(tmp_path):
+    (rows := table(3)).save(tmp_path / "a")
+    keys = torch.from_numpy(rows.keys())
+    for options in {"mmap": True}, {"cache_rows": 20, "spill": tmp_path / "spill"}:
+        layer = stt.Embedding(table=st.load(tmp_path / "a", **options))
+        layer(keys[::30])
+        np.testing.assert_array_equal(stt.freeze(layer)(keys), rows[keys])
+
+
 def test_unseen_keys_must_be_agreed_to_read_as_zeros():
     model = torch.nn.ModuleDict({"users": stt.Embedding(4)})
     with pytest.raises(ValueError, match=r"'users' has missing='init'.*missing=\"zeros\""):

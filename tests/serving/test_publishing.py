@@ -107,6 +107,28 @@ def test_shards_publish_deltas_and_refuse_to_serve_them(tmp_path, new_sharded):
         new_sharded(9, dtype="qint8")
 
 
+@each_dtype
+def test_spilled_tables_convert_publish_and_serve_the_same_rows(tmp_path, dtype):
+    tiers, keys = {"cache_rows": 100, "spill": tmp_path / "spill"}, np.arange(-20, 3020)
+    table, spilled = trainer(), trainer(**tiers)
+    spilled.save(tmp_path / "a", dtype=dtype)
+    replica = st.load(tmp_path / "a", **tiers)
+    (
+        train(table, 2, seed=1),
+        train(spilled, 2, seed=1).save(tmp_path / "a", dtype=dtype, incremental=True),
+    )
+    assert replica.refresh()
+    expected = table.astype(dtype)
+    for served in replica, spilled.astype(dtype):
+        assert served.stats()["spill_bytes"]
+        assert rows_of(served) == rows_of(expected)
+        np.testing.assert_array_equal(
+            served.values(), expected[served.keys()].astype(served.values().dtype)
+        )
+        np.testing.assert_array_equal(served.prefetch(keys).result(), expected[keys])
+        np.testing.assert_array_equal(*(t.pool(keys.reshape(-1, 4)) for t in (served, expected)))
+
+
 @pytest.mark.parametrize("name", GPUS)
 def test_a_gpu_table_converts_and_publishes_but_does_not_serve(tmp_path, name):
     here = trainer()

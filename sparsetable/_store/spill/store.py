@@ -321,7 +321,7 @@ class SpilledStore(Store):
 
     def _raise_bounds(self, rows: Chunk) -> None:
         """For those who prove a step safe before its rows are cached."""
-        if self.layout.first is not None:
+        if self.layout.learns:
             _, values, *states = rows.values()
             self.value_bound = max(self.value_bound, kernels.largest(matrix(values)))
             self.state_bound = max([self.state_bound, *map(kernels.largest, map(matrix, states))])
