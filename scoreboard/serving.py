@@ -70,10 +70,12 @@ def mapped_bytes_a_row(width: int = 16) -> float:
     table = filled(st.EmbeddingTable(width), keys := random_keys(ROWS))
     with TemporaryDirectory() as folder:
         table.save(folder, dtype="qint8")
-        before, mapped = resident(), st.load(folder, mmap=True)
+        before = {kind: resident(kind) for kind in ("RssAnon", "RssFile", "RssShmem")}
+        mapped = st.load(folder, mmap=True)
         for batch in in_batches(keys):
             mapped.pool(batch[None])
-        return (resident() - before) / ROWS - (width + 8)
+        # Each kind by itself, since the allocator may give back what the save had used.
+        return sum(max(resident(kind) - before[kind], 0) for kind in before) / ROWS - (width + 8)
 
 
 gauge("resident bytes a row beyond values, mapped and all read", 18, "", mapped_bytes_a_row)

@@ -12,7 +12,7 @@ from sparsetable._store.cpu import runtime
 from tests.helpers import FLOAT_DTYPES, contents, each_optimizer, run_python, train
 from tests.serving.common import LEVELS, each_quantization, random_table, rows_of
 
-WIDTHS = [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 64, 100, 129]
+WIDTHS = [1, 2, 3, 4, 7, 8, 15, 16, 17, 31, 32, 64, 100, 128, 129, 256]
 MOST, LEAST = np.finfo(np.float32).max, np.finfo(np.float32).smallest_subnormal
 
 

@@ -70,6 +70,10 @@ cdef inline void pool_floats(
         pool_bags(job, start, stop, spare, form, 32, True)
     elif usual == 64:
         pool_bags(job, start, stop, spare, form, 64, True)
+    elif usual == 128:
+        pool_bags(job, start, stop, spare, form, 128, True)
+    elif usual == 256:
+        pool_bags(job, start, stop, spare, form, 256, True)
     else:
         pool_bags(job, start, stop, spare, form, width, False)
 
@@ -123,7 +127,7 @@ cdef inline void pool_bags(
     cdef Py_ssize_t bag, i, begin, nbytes = width * sizeof(real)
     cdef Py_ssize_t stored = stored_bytes(form, width), ahead = rows_ahead(stored)
     cdef Py_ssize_t done = offsets[start], first = done, known = done  # `rows` are first to known
-    cdef real own[64]
+    cdef real own[256]
     cdef real* to = own
     cdef real* source
     cdef real weight
