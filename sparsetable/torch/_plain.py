@@ -15,15 +15,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-SOURCE: str = globals().get("SOURCE") or inspect.getsource(sys.modules[__name__])
-
 
 class Method(partial[Any]):
     """A function of this file, bound to a module."""
 
     def __reduce__(self) -> tuple[Any, ...]:
+        source = globals().get("SOURCE") or inspect.getsource(sys.modules[__name__])
         call = f"exec(SOURCE, globals()) or Method({self.func.__name__}, module)"
-        return eval, (call, {"__name__": "frozen", "SOURCE": SOURCE, "module": self.args[0]})
+        return eval, (call, {"__name__": "frozen", "SOURCE": source, "module": self.args[0]})
 
 
 def _as_integers(input: Any, name: str) -> Tensor:

@@ -59,9 +59,8 @@ def freeze(model: nn.Module, *, missing: str | None = None, dtype: Any = None) -
         for path, layer in layers.items():
             try:
                 if id(layer.table) not in tables:
-                    tables[id(layer.table)] = _as_buffers(layer.table, dtype).to(
-                        layer.anchor.device
-                    )
+                    buffers = _as_buffers(layer.table, dtype)
+                    tables[id(layer.table)] = buffers.to(layer.anchor.device)
             except (OverflowError, ValueError) as error:
                 raise reworded(error, f"in {_named(path)}") from None
     # deepcopy puts these in the layers' places, and so never reaches a table.
