@@ -1,5 +1,6 @@
 """Checks of single arguments. Each returns a plain Python value, or raises naming the argument."""
 
+import importlib
 import math
 import numbers
 from collections.abc import Collection, Iterable
@@ -84,3 +85,14 @@ def reworded(error: Exception, place: str) -> Exception:
         error.add_note(f"This was {place}.")
         return error
     return type(error)(f"{place}: {error.args[0]}")
+
+
+def optional_module(name: str, use: str) -> Any:
+    """A module of a package that only `use` needs."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        package = name.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"{use} needs {package}: pip install {package}", name=package
+        ) from error

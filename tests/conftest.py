@@ -1,3 +1,4 @@
+import os
 import secrets
 import signal
 
@@ -17,6 +18,8 @@ settings.register_profile(
 settings.load_profile("seeded")
 # A shell starts a background job with SIGINT ignored, and some tests press Ctrl-C.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+# Or an S3 client without keys would ask a cloud's metadata address. Ray's workers inherit this.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 @pytest.fixture
@@ -34,6 +37,15 @@ def spill(tmp_path_factory, monkeypatch):
     monkeypatch.setattr("sparsetable._store.spill.backing.SLACK_BYTES", 1 << 10)
     monkeypatch.setattr("sparsetable._store.spill.backing.LEAST_PASS_BYTES", 1 << 10)
     return tmp_path_factory.mktemp("spill")
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """Puts s3://bucket on a server that listens on loopback only."""
+    from tests.checkpoints.stores import s3_server
+
+    with s3_server():
+        yield
 
 
 @pytest.fixture(scope="session")

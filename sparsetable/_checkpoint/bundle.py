@@ -14,10 +14,9 @@ from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
 from sparsetable._checkpoint.npy import Reader, Writer
 from sparsetable._checkpoint.reading import Files, check_indexes
-from sparsetable._checkpoint.saving import Lineage, Order, Saving
+from sparsetable._checkpoint.saving import Lineage, Order, Saving, until_saved
 from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_part
 from sparsetable._store.base import Column
-from sparsetable._store.signals import uninterrupted
 
 _BYTES = Column((), np.dtype(np.uint8))
 
@@ -37,10 +36,7 @@ class Contents(NamedTuple):
 def save(folder: Folder, lineage: Lineage, contents: Contents, **options: Any) -> None:
     """Write the tables as of one moment. `options` are those of `Saving`."""
     contents = contents._replace(metadata=as_metadata(contents.metadata))
-    with uninterrupted(except_waits=True):
-        # A signal handler's own save to the folder sweeps away the files of this one.
-        while not _try_to_save(folder, lineage, contents, options):
-            pass
+    until_saved(lambda: _try_to_save(folder, lineage, contents, options))
 
 
 def _try_to_save(

@@ -1,15 +1,17 @@
-"""A folder and its files. Every call that a checkpoint makes to the file system is here."""
+"""A folder and its files. Each call to a local file system is here, and `remote` has URLs."""
 
 import errno
 import fcntl
 import os
 import re
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from io import FileIO
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
+from sparsetable._checkpoint.remote import NoLock, RemoteFile, RemoteFolder, Url
 from sparsetable._store.cpu.buffer import map_file
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -18,18 +20,27 @@ PathLike: TypeAlias = str | os.PathLike[str]
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 
 
+def as_url(path: PathLike) -> str | None:
+    """None for a path on this machine."""
+    match = re.fullmatch(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*)://?(.*)", os.fspath(path))
+    if match is None or match[1] in ("file", "local"):
+        return None
+    return f"{match[1]}://{match[2]}"  # a Path drops one slash
+
+
 def local_path(path: PathLike) -> Path:
     """The file that a user means, whatever the working folder is later."""
-    if re.match(r"[A-Za-z][\w+.-]+:/", text := os.fspath(path)):  # a Path drops one slash
-        raise ValueError(
-            f"{text} is a URL, and only local paths are supported. Use a mounted folder, or a "
-            "local one that you then copy."
-        )
+    if url := as_url(path):
+        raise ValueError(f"{Url(url)} is a URL, and this must be a path on this machine")
+    text = re.sub(r"^(file|local):(//|(?=/))", "", os.fspath(path))
     return Path(os.path.expanduser(text)).absolute()
 
 
 class File(AbstractContextManager["File"]):
     """An open file. It outlives its name."""
+
+    read_size = 2 << 20  # what a thread can checksum while that is in its cache
+    read_threads = None  # as many as the caller has
 
     def __init__(self, path: Path, mode: str) -> None:
         self._file = FileIO(path, mode)
@@ -111,9 +122,37 @@ def _unlock(file: FileIO) -> None:
         fcntl.flock(file, fcntl.LOCK_UN)  # a forked child keeps the file open
 
 
+class Folder(Protocol):
+    """A folder here or at a URL. It can be hashed and pickled."""
+
+    @property
+    def path(self) -> Path | Url: ...
+    @property
+    def has_locks(self) -> bool: ...
+    def resolved(self) -> Self: ...
+    def exists(self) -> bool: ...
+    def names(self) -> list[str]: ...
+    def has(self, name: str) -> bool: ...
+    def sizes(self, names: Iterable[str]) -> list[int | None]: ...
+    def read(self, name: str) -> bytes: ...
+    def open(self, name: str, mode: str = "r") -> File | RemoteFile: ...
+    def lock(self, name: str) -> LockFile | NoLock: ...
+    def make(self) -> None: ...
+    def rename(self, name: str, to: str) -> None: ...
+    def remove(self, name: str) -> None: ...
+    def sync(self) -> None: ...
+
+    @classmethod
+    def at(cls, path: PathLike) -> "Folder":
+        url = as_url(path)
+        return RemoteFolder.at(url) if url else LocalFolder.at(path)
+
+
 @dataclass(frozen=True)
-class Folder:
+class LocalFolder:
     path: Path
+
+    has_locks = True
 
     @classmethod
     def at(cls, path: PathLike) -> Self:
@@ -135,7 +174,10 @@ class Folder:
     def has(self, name: str) -> bool:
         return os.path.lexists(self.path / name)
 
-    def size_of(self, name: str) -> int | None:
+    def sizes(self, names: Iterable[str]) -> list[int | None]:
+        return list(map(self._size_of, names))
+
+    def _size_of(self, name: str) -> int | None:
         try:
             return (self.path / name).stat().st_size
         except FileNotFoundError:
@@ -154,7 +196,7 @@ class Folder:
         new = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         for path in new:
-            Folder(path.parent).sync()
+            LocalFolder(path.parent).sync()
 
     def rename(self, name: str, to: str) -> None:
         os.replace(self.path / name, self.path / to)
@@ -171,3 +213,10 @@ class Folder:
                 raise
         finally:
             os.close(descriptor)
+
+
+def write_whole(folder: Folder, name: str, data: bytes) -> None:
+    with folder.open(name, "w") as file:
+        file.write(data)
+        file.sync()
+    folder.sync()

@@ -20,7 +20,7 @@ from sparsetable._checkpoint.manifest import (
     read_manifest,
 )
 from sparsetable._checkpoint.reading import Files, settings_of, with_newest
-from sparsetable._checkpoint.saving import Lineage, Order, Saving
+from sparsetable._checkpoint.saving import Lineage, Order, Saving, until_saved
 from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_part
 from sparsetable._store.signals import uninterrupted
 
@@ -72,10 +72,7 @@ class History:
 
     def save(self, backend: Backend, folder: Folder, metadata: Any, **options: Any) -> None:
         metadata = as_metadata(self.metadata if metadata is None else metadata)
-        with uninterrupted(except_waits=True):
-            # A signal handler's own save to the folder sweeps away the files of this one.
-            while not self._try_to_save(backend, folder, metadata, options):
-                pass
+        until_saved(lambda: self._try_to_save(backend, folder, metadata, options))
 
     def _try_to_save(
         self, backend: Backend, folder: Folder, metadata: Any, options: dict[str, Any]

@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.remote import Url
 from sparsetable._checks import instance_of, whole_number
 
 FORMAT, VERSION = "sparsetable", 1
@@ -19,7 +20,7 @@ FORMAT, VERSION = "sparsetable", 1
 BUNDLE = "sparsetable bundle"
 MANIFEST = "manifest.json"
 # No file with any other name is ever read as data, or removed.
-OUR_NAME = re.compile(r"st-[0-9a-f]{16}-(\d+-\w+-\w+\.npy|manifest\.tmp)", re.ASCII)
+OUR_NAME = re.compile(r"st-[0-9a-f]{16}-(\d+-\w+-\w+\.npy|(manifest|commit)\.tmp)", re.ASCII)
 
 
 class CheckpointError(RuntimeError):
@@ -32,7 +33,7 @@ class ForeignFileError(CheckpointError):
     """Another program's file has the manifest's name."""
 
 
-def damaged(path: Path, fault: str | None) -> CheckpointError:
+def damaged(path: Path | Url, fault: str | None) -> CheckpointError:
     """With no fault, the file is missing."""
     remedy = "Restore the checkpoint from a copy"
     if path.name.endswith("-index.npy"):
@@ -111,7 +112,7 @@ class Manifest:
         return self.saves[-1].id
 
     @property
-    def path(self) -> Path:
+    def path(self) -> Path | Url:
         return self.folder.path / MANIFEST
 
     def indexes(self) -> list[Entry]:
@@ -123,7 +124,8 @@ class Manifest:
         return [*own, *members, *self.attachments.values()]
 
     def has_its_files(self) -> bool:
-        return all(self.folder.size_of(file.name) == file.size for file in self.files())
+        files = self.files()
+        return self.folder.sizes(file.name for file in files) == [file.size for file in files]
 
 
 def as_metadata(value: Any) -> Any:
@@ -184,7 +186,7 @@ def read_manifest(folder: Folder) -> Manifest:
 
 
 @contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def blaming(path: Path | Url) -> Iterator[None]:
     """For code that takes values from a manifest, and raises as it would at a caller's."""
     try:
         yield

@@ -37,7 +37,7 @@ class Writer(AbstractContextManager["Writer"]):
         self._file = folder.open(name, "x")
 
     def __exit__(self, *error: object) -> None:
-        self._file.close()
+        self._file.__exit__(*error)
 
     def write(self, rows: NDArray[Any]) -> None:
         data = bytes_of(np.ascontiguousarray(rows))
@@ -100,12 +100,13 @@ class Reader(AbstractContextManager["Reader"]):
         return out
 
     def read_into(self, out: NDArray[Any], advance: Advance, threads: int = 1) -> None:
-        data, start = bytes_of(out), self._at
-        blocks = [data[at : at + _BLOCK] for at in range(0, len(data), _BLOCK)]
+        data, start, size = bytes_of(out), self._at, self._file.read_size
+        blocks = [data[at : at + size] for at in range(0, len(data), size)]
+        threads = self._file.read_threads or threads
 
         def fetch(number: int) -> None:
-            if not self._file.read_into(blocks[number], start + number * _BLOCK):
-                raise damaged(self._path, "it was cut while it was being read")
+            if not self._file.read_into(blocks[number], start + number * size):
+                raise damaged(self._path, "it was cut or removed while it was being read")
 
         def digest(number: int) -> None:
             self._hash.update(blocks[number])  # by the thread that has it in its cache
@@ -118,14 +119,18 @@ class Reader(AbstractContextManager["Reader"]):
 
     def check(self, advance: Advance) -> None:
         """Read all the rows, for their checksum alone."""
-        rows = min(self._left, 1 + _BLOCK // row_bytes(self._column))
+        size = self._file.read_size * (self._file.read_threads or 1)
+        rows = min(self._left, 1 + size // row_bytes(self._column))
         buffer = np.empty((rows, *self._column.shape), self._column.dtype)
         while self._left:
             self.read_into(buffer[: self._left], advance)
 
     def map(self) -> tuple[NDArray[Any], Callable[[], None]]:
         """All the rows, read-only, and what checks them. Both outlive the file's name."""
-        memory = self._file.map()
+        try:
+            memory = self._file.map()
+        except FileNotFoundError:  # at a URL, a later save has removed it
+            raise damaged(self._path, None) from None
         rows = np.frombuffer(memory, self._column.dtype, offset=len(self._header))
         shape = self._entry.rows, *self._column.shape
         return rows.reshape(shape), lambda: self._require_checksum(xxhash.xxh3_64_hexdigest(memory))

@@ -19,8 +19,8 @@ def _has_terminal() -> bool:
         return False
 
 
-def _bar(label: str, nbytes: int) -> Any:
-    if not _has_terminal():
+def _bar(label: str | None, nbytes: int) -> Any:
+    if label is None or not _has_terminal():
         return nullcontext()
     from tqdm import tqdm  # even a disabled bar would start a thread
 
@@ -28,8 +28,8 @@ def _bar(label: str, nbytes: int) -> Any:
 
 
 @contextmanager
-def progress(label: str, nbytes: int) -> Iterator[Advance]:
-    """Yields a function to call with each further number of bytes done."""
+def progress(label: str | None, nbytes: int) -> Iterator[Advance]:
+    """Yields a function to call with each further number of bytes done. No label, no bar."""
 
     def advance(nbytes: int) -> None:
         if bar is not None:

@@ -57,9 +57,9 @@ def settings_of(manifest: Manifest) -> tuple[TableConfig, Counters]:
 
 
 class Files(ExitStack):
-    """The files of some saves, open for reading, with a progress bar."""
+    """The files of some saves, open for reading, with a progress bar if there is a label."""
 
-    def __init__(self, manifest: Manifest, saves: Sequence[Save], label: str) -> None:
+    def __init__(self, manifest: Manifest, saves: Sequence[Save], label: str | None) -> None:
         super().__init__()
         self._manifest, self._folder, self._saves = manifest, manifest.folder, saves
         self._config, self._counters = settings_of(manifest)
@@ -78,8 +78,8 @@ class Files(ExitStack):
             for file in islice(self._kinds, _OPEN_AHEAD, None):
                 with self._open(file):  # so that no memory is reserved for rows that are not there
                     pass
-            label, nbytes = f"{label} {self._folder.path.name}", sum(save.size for save in saves)
-            self._advance = stack.enter_context(progress(label, nbytes))
+            label = label and f"{label} {self._folder.path.name}"
+            self._advance = stack.enter_context(progress(label, sum(save.size for save in saves)))
             stack.push(self._name_the_file)
             self.push(stack.pop_all())
 

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint import lockless
+from sparsetable._checkpoint.folder import Folder, write_whole
 from sparsetable._checkpoint.manifest import (
     MANIFEST,
     OUR_NAME,
@@ -21,11 +22,12 @@ from sparsetable._checkpoint.manifest import (
     encode,
     read_manifest,
 )
-from sparsetable._store.signals import handle_signals
+from sparsetable._store.signals import handle_signals, uninterrupted
 
 LOCK = ".sparsetable.lock"
 MAX_DELTAS = 256  # every save rewrites the list of them
 _DRAFT = "manifest.tmp"
+_RETRIES = 3  # of a save that another process overtook
 
 _savers: dict[tuple[int, Folder], "Saving"] = {}  # by process and folder
 
@@ -79,6 +81,7 @@ class Saving:
 
     Use it under `signals.uninterrupted`, so that no KeyboardInterrupt lands in its own cleaning up.
     A signal handler that saves to the folder meanwhile takes it over, and sets `is_superseded`.
+    At a URL there is no lock, and a commit raises OvertakenError if another came first.
     """
 
     order: Order
@@ -105,6 +108,8 @@ class Saving:
         self._key = os.getpid(), self._folder.resolved()
         try:
             self._acquire()
+            if not self._folder.has_locks:
+                self._started_from = lockless.manifest_bytes(self._folder)
             self.previous = previous = self._claim()
             replaces = previous.id if previous else None
             extends = self._incremental and previous is not None and self.extends(previous)
@@ -169,7 +174,8 @@ class Saving:
                 f"{self._folder} holds a checkpoint's rows, but its {MANIFEST} is missing. "
                 "Restore that from a copy, or replace the checkpoint with overwrite=True."
             )
-        _sweep(self._folder, previous)  # what a killed save left may be filling the disk
+        if self._folder.has_locks:  # or else other files may be those of a save that is under way
+            _sweep(self._folder, previous)  # what a killed save left may be filling the disk
         return previous
 
     def _has_orphans(self) -> bool:
@@ -196,12 +202,15 @@ class Saving:
         self.publish(Manifest(self._folder, writer, self._state, settings, metadata, saves))
 
     def publish(self, manifest: Manifest) -> None:
-        draft = f"{self.order.prefix}{_DRAFT}"
-        with self._folder.open(draft, "w") as file:
-            file.write(encode(manifest))
-            file.sync()
-        self._folder.sync()
+        has_locks, old = self._folder.has_locks, None
+        draft = f"{self.order.prefix}{_DRAFT if has_locks else lockless.BID}"
+        if has_locks:
+            write_whole(self._folder, draft, encode(manifest))
+        else:
+            old = lockless.place(self._folder, draft, encode(manifest), self._started_from)
         if not manifest.has_its_files():
+            if not has_locks and lockless.manifest_bytes(self._folder) != self._started_from:
+                raise lockless.OvertakenError(self._folder)
             raise CheckpointError(
                 f"some files of this save are not in {self._folder}, so nothing was saved. Save to "
                 "a file system that all the machines share, and if it has no locks, from one "
@@ -210,21 +219,46 @@ class Saving:
         self.is_committed = True  # until the folder says otherwise, so that no needed file goes
         try:
             self._folder.rename(draft, MANIFEST)
-        except BaseException:
-            self.is_committed = not self._folder.has(draft)  # one that raised may have taken place
+        except BaseException as error:
+            self.is_committed = self._was_renamed(draft)  # one that raised may have taken place
+            if not (has_locks or self.is_committed) and isinstance(error, FileNotFoundError):
+                raise lockless.OvertakenError(self._folder) from None
             raise
-        _sweep(self._folder, manifest)
+        _sweep(self._folder, manifest, old)
+
+    def _was_renamed(self, draft: str) -> bool:
+        if self._folder.has_locks:
+            return not self._folder.has(draft)
+        lockless.withdraw(self._folder, [draft])
+        return self.order.id.encode() in lockless.manifest_bytes(self._folder)
 
 
-def _sweep(folder: Folder, manifest: Manifest | None) -> None:
+def until_saved(try_to_save: Callable[[], bool]) -> None:
+    """Start a save again while others come between, as if it had waited for its turn.
+
+    A signal handler's own save to the folder sweeps away the files of this one, and so does that
+    of another process at a URL. The next try raises if the folder has become another table's.
+    """
+    retries = _RETRIES
+    with uninterrupted(except_waits=True):
+        while True:
+            try:
+                if try_to_save():
+                    return
+            except lockless.OvertakenError:
+                if (retries := retries - 1) < 0:
+                    raise
+
+
+def _sweep(folder: Folder, manifest: Manifest | None, among: list[str] | None = None) -> None:
     """Make sure that `manifest` is on disk, and remove the files of ours that it does not list."""
     folder.sync()
     needed = {file.name for file in manifest.files()} if manifest else set()
-    _remove(folder, lambda name: name not in needed)
+    _remove(folder, lambda name: name not in needed, among)
 
 
-def _remove(folder: Folder, chosen: Callable[[str], bool]) -> None:
-    for name in folder.names():  # a draft goes after the files that it marks
+def _remove(folder: Folder, chosen: Callable[[str], bool], among: list[str] | None = None) -> None:
+    for name in among or folder.names():  # a draft goes after the files that it marks
         if chosen(name) and OUR_NAME.fullmatch(name):
             with suppress(OSError):  # the next save tries again
                 folder.remove(name)

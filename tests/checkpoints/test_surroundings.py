@@ -9,7 +9,6 @@ import pickle
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -82,17 +81,6 @@ def test_a_copy_may_replace_its_originals_checkpoint_whatever_happened_since(tmp
             table.save(tmp_path / str(number))
     table.copy().save(tmp_path / "a")
     assert everything(st.load(tmp_path / "a")) == everything(table)
-
-
-@pytest.mark.parametrize("url", ["s3://b/m", Path("gs://b/m"), "file:///m"])
-def test_a_url_is_not_taken_for_a_local_folder(tmp_path, monkeypatch, url):
-    monkeypatch.chdir(tmp_path)
-    table = trained()
-    write = lambda path: st.io.write_paddle(table.to_selected_rows(), path)  # noqa: E731
-    for call in table.save, st.load, st.io.info, st.io.compact, st.io.read_paddle, write:
-        with pytest.raises(ValueError, match="is a URL"):
-            call(url)
-    assert not names(tmp_path)
 
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):

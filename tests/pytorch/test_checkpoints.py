@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import sparsetable as st
-from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.folder import LocalFolder
 from sparsetable._checkpoint.npy import Writer
 from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer, load, save
 from tests.helpers import contents
@@ -108,7 +108,7 @@ def test_saving_copies_no_table(tmp_path):
 
 
 @pytest.mark.parametrize("incremental", [False, True])
-@pytest.mark.parametrize("failing", [(Writer, "finish"), (Folder, "rename")])
+@pytest.mark.parametrize("failing", [(Writer, "finish"), (LocalFolder, "rename")])
 def test_a_save_that_fails_anywhere_leaves_the_last_one(
     tmp_path, monkeypatch, failing, incremental
 ):
