@@ -22,6 +22,7 @@ from sparsetable._store.base import (
     unrepeated,
 )
 from sparsetable._store.overflow import largest_finite
+from sparsetable._vectors import from_column
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = (np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
@@ -187,6 +188,8 @@ def as_rows(
     one_of("casting", casting, ("same_kind", "no"))
     if _is_longer(values, wanted, name):
         raise _broadcast_error(shape_of(name, values), keys.shape, layout.shape)
+    if keys.ndim == 1 and (type(values) is not np.ndarray or values.dtype == object):
+        values = from_column(values, layout.shape, name)
     stored = layout.dtype if is_written else dtype
     is_small = type(values) in (int, float) and abs(values) <= _HELD_BY_ALL_FLOATS
     if stored.kind in "fVc" and not is_small and casting != "no":

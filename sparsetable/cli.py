@@ -7,7 +7,19 @@ from collections.abc import Sequence
 from typing import Any
 
 import sparsetable as st
-from sparsetable._checkpoint.folder import PathLike, local_path
+from sparsetable._checkpoint.files import shown
+from sparsetable.io._convert import Options, convert
+from sparsetable.io._plot import plot
+
+_EXPECTED = (
+    st.CheckpointError,
+    ImportError,
+    MemoryError,
+    OSError,
+    OverflowError,
+    TypeError,
+    ValueError,
+)
 
 
 def _text(name: str, value: Any) -> str:
@@ -18,6 +30,10 @@ def _text(name: str, value: Any) -> str:
 
 def _info(options: argparse.Namespace) -> str:
     info = st.io.info(options.path)
+    if options.plot is not None:
+        plot(options.path, options.table, options.plot)
+    elif options.table is not None:
+        raise ValueError("--table chooses what --plot draws; give that too")
     if options.json:
         return json.dumps(info)
     tables = info.pop("tables", {})
@@ -33,41 +49,18 @@ def _size(info: dict[str, Any]) -> str:
 
 
 def _verify(options: argparse.Namespace) -> str:
-    return f"{options.path} is whole: {_size(st.io.verify(options.path))}"
+    return f"{shown(options.path)} is whole: {_size(st.io.verify(options.path))}"
 
 
 def _compact(options: argparse.Namespace) -> str:
     st.io.compact(options.path)
-    return f"{options.path} is one full save: {_size(st.io.info(options.path))}"
+    return f"{shown(options.path)} is one full save: {_size(st.io.info(options.path))}"
 
 
 def _convert(options: argparse.Namespace) -> str:
-    source, target = local_path(options.source), local_path(options.target)
-    if source.is_dir():
-        if target.exists() and not options.overwrite:
-            raise FileExistsError(f"{target} exists. Replace it with --overwrite.")
-        table = _load_table(source, options.table)
-        st.io.write_paddle(table.to_selected_rows(_height(table, options.height)), target)
-    else:
-        rows = st.io.read_paddle(source)
-        table, height = st.SparseTable.from_selected_rows(rows), options.height or rows.height
-        table.save(target, metadata={"paddle_height": height}, overwrite=options.overwrite)
-    return f"wrote {len(table):,} rows to {options.target}"
-
-
-def _load_table(path: PathLike, name: str | None) -> Any:
-    names = list(st.io.info(path).get("tables", ()))
-    if names and name not in names:
-        raise ValueError(f"{path} holds the tables {names}; name one with --table")
-    if name is not None and not names:
-        raise ValueError(f"{path} holds one table; leave out --table")
-    return st.load(path) if name is None else st.load(path)[name]
-
-
-def _height(table: st.SparseTable, given: int | None) -> int | None:
-    if given is None and isinstance(table.metadata, dict):
-        return table.metadata.get("paddle_height")
-    return given
+    names = "table", "key", "value", "height", "overwrite"
+    done = convert(options.source, options.target, Options(*(getattr(options, n) for n in names)))
+    return f"wrote {done.section.rows:,} rows to {shown(options.target)}{done.remark}"
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,21 +71,26 @@ def _parser() -> argparse.ArgumentParser:
     def add(run: Any, help: str, **paths: str) -> argparse.ArgumentParser:
         command = commands.add_parser(run.__name__.lstrip("_"), help=help, description=help)
         command.set_defaults(run=run)
-        for name, meaning in (paths or {"path": "the checkpoint's folder"}).items():
+        for name, meaning in (paths or {"path": "the checkpoint's folder or URL"}).items():
             command.add_argument(name, help=meaning)
         return command
 
     info = add(_info, "show what a checkpoint holds, without reading its rows")
     info.add_argument("--json", action="store_true", help="print one JSON object")
+    info.add_argument("--plot", metavar="PNG", help="read the rows, and draw norms, ages, counts")
+    info.add_argument("--table", help="draw only this table of a collection or a model")
     add(_verify, "read every file and check its checksum")
     add(_compact, "rewrite deltas and shards as one full save, which can be mapped")
     convert = add(
         _convert,
-        "turn a checkpoint's keys and rows into PaddlePaddle's SelectedRows file, or back",
-        source="a checkpoint's folder, or Paddle's file",
-        target="the file, or the folder, to write",
+        "copy keys and rows between a checkpoint, Parquet and PaddlePaddle's SelectedRows file",
+        source="a checkpoint, a Parquet file or a folder of them, or Paddle's file",
+        target="a name that ends in .parquet; any other is Paddle's file if the source is a "
+        "checkpoint, and a checkpoint if it is not",
     )
-    convert.add_argument("--table", help="which table of a collection's checkpoint")
+    convert.add_argument("--table", help="which table of a collection or a model")
+    convert.add_argument("--key", help="Parquet's column of keys")
+    convert.add_argument("--value", help="its column of vectors, or a pattern such as 'dim_*'")
     convert.add_argument("--height", type=int, help="the height for Paddle's file")
     convert.add_argument("--overwrite", action="store_true", help="replace what is at the target")
     return parser
@@ -103,7 +101,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
         print(options.run(options))
-    except (st.CheckpointError, MemoryError, OSError, TypeError, ValueError) as error:
+    except _EXPECTED as error:
         message = str(error).replace("overwrite=True", "--overwrite")
         print(f"sparsetable: {message}", file=sys.stderr)
         return 1

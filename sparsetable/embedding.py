@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from sparsetable import _reads
+from sparsetable import _reads, _statistics
 from sparsetable._arrays import as_gradient, scalar_or_array
 from sparsetable._backend.config import TableConfig, as_optimizer, checked_kind
 from sparsetable._backend.interface import Outcome
@@ -230,6 +230,16 @@ class EmbeddingTable(SparseTable):
         count = counts_of(usage).astype(np.int64)
         last_step = backend.device.xp.where(count > 0, steps_of(usage).astype(np.int64), -1)
         return scalar_or_array(last_step), scalar_or_array(count)
+
+    def describe(
+        self, *, quantiles: Sequence[float] = (0, 0.01, 0.25, 0.5, 0.75, 0.99, 1)
+    ) -> dict[str, dict[float, float]]:
+        """{"norm": {quantile: value}, "age": ..., "count": ...} over the rows; NaN if it has none.
+
+        A row's age is the steps since its last write, and its count is that of `usage`. A quantized
+        table has only norms.
+        """
+        return _statistics.describe(self._backend, quantiles)
 
     # ---- Training
 

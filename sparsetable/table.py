@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from sparsetable import _reads
+from sparsetable import _arrow, _reads
 from sparsetable._arrays import as_rows, scalar_or_array
 from sparsetable._backend.config import MISSING, TableConfig
 from sparsetable._backend.conversion import local_copy
@@ -21,7 +21,7 @@ from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.history import History
 from sparsetable._checks import instance_of, one_of, whole_number
 from sparsetable._store import get_device, on_its_device
-from sparsetable._store.base import Array, Quantization, widened
+from sparsetable._store.base import MAX_BATCH, Array, Quantization, widened
 from sparsetable._store.signals import uninterrupted
 from sparsetable.keys import as_key, as_keys
 from sparsetable.selected_rows import SelectedRows, summed
@@ -217,6 +217,16 @@ class SparseTable:
         for chunk in self._backend.scan(("keys",), 4096):
             yield from chunk["keys"].tolist()
 
+    def sample(self, n: int, seed: int | np.random.Generator | None = None) -> Array:
+        """`n` keys, drawn uniformly with replacement, in a time that depends only on `n`."""
+        if seed is not None and not isinstance(seed, np.random.Generator):
+            seed = whole_number("seed", seed, 0, 2**64 - 1)
+        return self._backend.sample(whole_number("n", n, 0, MAX_BATCH), np.random.default_rng(seed))
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The columns `key` and `value`, in batches, for pyarrow, Polars, DuckDB and the like."""
+        return _arrow.stream(self._backend).__arrow_c_stream__(requested_schema)
+
     # ---- Writing
 
     @on_its_device
@@ -224,7 +234,8 @@ class SparseTable:
         """Write rows. `values` broadcast, and the last of a repeated key wins.
 
         Returns `is_new`, true at the first occurrence of each key that had no row.
-        `casting="no"` refuses values of any dtype but the table's.
+        `casting="no"` refuses values of any dtype but the table's. `values` may be a pandas, Polars
+        or Arrow column of vectors; a null or ragged one raises ValueError, which names its row.
         """
         backend, layout = self._backend, self._backend.config.layout
         keys = as_keys(keys, backend.device)

@@ -11,6 +11,8 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
+import numpy as np
+
 from sparsetable._backend.config import TableConfig
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._store.base import Array, Chunk, Device, Gradient
@@ -114,6 +116,9 @@ class Backend(Protocol):
         It raises `removed_error` if rows are removed meanwhile.
         """
 
+    def sample(self, count: int, random: np.random.Generator) -> Array:
+        """Keys drawn uniformly, with replacement. It raises `empty_error` if there is none."""
+
     # ---- Writing. `counts` are the occurrences that each key stands for, by default one.
 
     def write(self, keys: Array, rows: Array | None, counts: Array | None = None) -> Outcome:
@@ -192,6 +197,10 @@ def frozen_together(backends: Iterable[Backend]) -> ExitStack:
         for backend in sorted(backends, key=id):
             stack.enter_context(backend.frozen)
         return stack.pop_all()
+
+
+def empty_error() -> ValueError:
+    return ValueError("the table is empty, so there is no key to draw")
 
 
 def removed_error() -> RuntimeError:

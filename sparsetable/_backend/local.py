@@ -8,8 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
-from sparsetable._backend.interface import Outcome, Stats, removed_error
+from sparsetable._backend.interface import Outcome, Stats, empty_error, removed_error
 from sparsetable._backend.policy import FIRST_TICK, Change, Edit, tick_of
 from sparsetable._backend.snapshot import Snapshot, TableChangedError
 from sparsetable._backend.stores import Stores
@@ -130,6 +132,13 @@ class LocalBackend:
     def _decoded(self, chunk: Chunk) -> Chunk:
         layout = self.config.layout
         return {n: decoded(layout, rows) if n == "values" else rows for n, rows in chunk.items()}
+
+    def sample(self, count: int, random: np.random.Generator) -> Array:
+        with self.lock.reading:
+            if count and not len(self.store):
+                raise empty_error()
+            slots = random.integers(len(self.store), size=count)
+            return self.store.take("keys", self.device.asarray(slots))
 
     def removals(self, store: str) -> object:
         """Compares equal until rows change places."""

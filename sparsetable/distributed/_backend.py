@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sparsetable._backend.config import LIMITS, Counters, TableConfig
-from sparsetable._backend.interface import Outcome, Stats
+from sparsetable._backend.interface import Outcome, Stats, empty_error
 from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.routing import RoutedBatch, Routing
 from sparsetable._backend.snapshot import (
@@ -265,6 +265,18 @@ class ShardedBackend:
                 request = store, names, at, min(at + size, rows), removals
                 (chunk,) = checked(self.session.read("copy_span", {shard: request}))
                 yield {name: column.copy() for name, column in chunk.items()}  # Ray's are read-only
+
+    def sample(self, count: int, random: np.random.Generator) -> Array:
+        ends, keys = np.cumsum([size.rows for size in self._sizes()]), np.empty(count, np.int64)
+        if count and not ends[-1]:
+            raise empty_error()
+        owners = ends.searchsorted(random.integers(ends[-1], size=count), "right")
+        shares = zip(np.bincount(owners).tolist(), random.spawn(len(ends)), strict=False)
+        requests = {shard: share for shard, share in enumerate(shares) if share[0]}
+        calls = self.session.read("sample", requests)
+        for shard, drawn in zip(calls.shards, checked(calls), strict=True):
+            keys[owners == shard] = drawn
+        return keys
 
     # ---- Writing
 

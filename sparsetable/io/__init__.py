@@ -1,4 +1,4 @@
-"""Reading and writing files: checkpoints, and PaddlePaddle's SelectedRows."""
+"""Reading and writing files: checkpoints, Parquet and PaddlePaddle's SelectedRows."""
 
 from sparsetable.io.checkpoints import compact, info, load, verify
 from sparsetable.io.paddle import read_paddle, write_paddle

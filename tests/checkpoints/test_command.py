@@ -10,20 +10,8 @@ import pytest
 
 import sparsetable as st
 from sparsetable._checkpoint import progress
-from sparsetable.cli import main
 from tests.checkpoints.common import chain, everything
 from tests.helpers import ROOT
-
-
-@pytest.fixture
-def run(capsys):
-    def run(*arguments, status=0):
-        assert main([str(argument) for argument in arguments]) == status
-        out, err = capsys.readouterr()
-        assert not (out if status else err)
-        return out + err
-
-    return run
 
 
 def test_info_tells_what_is_there(tmp_path, run):

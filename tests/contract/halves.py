@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 import sparsetable as st
-from sparsetable._backend.interface import Outcome, Stats, removed_error
+from sparsetable._backend.interface import Outcome, Stats, empty_error, removed_error
 from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.routing import Routing
 from sparsetable._backend.snapshot import Snapshot
@@ -126,6 +126,15 @@ class Halves:
             if removals() != before:
                 raise removed_error()
             yield {name: column[at : at + size] for name, column in rows.items()}
+
+    def sample(self, count, random):
+        if count and not len(self):
+            raise empty_error()
+        is_first = random.integers(len(self), size=count) < len(self.halves[0])
+        keys = np.empty(count, np.int64)
+        for half, at in zip(self.halves, (is_first, ~is_first), strict=True):
+            keys[at] = half.sample(at.sum(), random)
+        return keys
 
     # ---- Writing
 

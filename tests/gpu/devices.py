@@ -77,6 +77,9 @@ class SeenFromTheHost:
     def iter_batches(self, size):
         return map(to_host, self.table.iter_batches(size))
 
+    def __arrow_c_stream__(self, requested_schema=None):
+        return self.table.__arrow_c_stream__(requested_schema)
+
     def _call(self, method, *args, **kwargs):
         if not isinstance(out := kwargs.get("out"), np.ndarray):
             result = method(*args, **kwargs)
