@@ -7,8 +7,10 @@ trick, in as much memory as the tables took. With no file, it makes up clicks.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +22,9 @@ from tqdm import tqdm
 import sparsetable as st
 from sparsetable.torch import EmbeddingBagCollection, SparseOptimizer
 
-LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
-FIRST_STD, ACCUMULATOR, DENSE_LR = 0.01, 1e-6, 1e-3
+WORDS = {"false": 0, "true": 1, "no": 0, "yes": 1}
+FIRST_STD, DENSE_LR = 0.01, 1e-3
+STEPS = 100  # in an epoch, for which a small file gets small batches
 
 
 class Bags(NamedTuple):
@@ -66,29 +69,43 @@ def to_clicks(frame: pd.DataFrame, labels: np.ndarray) -> Clicks:
     return Clicks(features, torch.tensor(labels, dtype=torch.float32))
 
 
+def read_cells(path: str, sep: str, header: bool, encoding: str) -> pd.DataFrame:
+    """All lines and columns that are not blank, as text, but for row numbers that have no name."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("it is a folder, or a pipe, which could not be read twice")
+    engine = "c" if len(sep) == 1 else "python"
+    read = partial(pd.read_csv, path, sep=sep, encoding=encoding, engine=engine, dtype=str)
+    head = read(nrows=1)
+    is_longer = header and head.shape[1] > 1 and not isinstance(head.index, pd.RangeIndex)
+    # A blank is a category, and so is "NA". Blank lines are kept so that the index counts lines.
+    frame = read(names=range(head.shape[1] + is_longer), na_filter=False, skip_blank_lines=False)
+    frame = frame.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
+    frame = frame[(frame != "").any(axis=1)]
+    frame = frame.apply(lambda column: column.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True))
+    if is_longer and (frame.iloc[:, -1] != "").any():  # R gives its row names no heading
+        frame.iloc[0] = frame.iloc[0].shift(fill_value="")
+    if header and len(frame) and frame.iat[0, 0] in ("", "Unnamed: 0") and frame[0][1:].is_unique:
+        frame = frame.drop(columns=0)
+    return frame.loc[:, (frame != "").any(axis=0)]
+
+
 def read_clicks(path: str, options: argparse.Namespace) -> Clicks:
     """Raises ValueError, naming the line, for anything that is not a sample."""
     label, header, sep = options.label, not options.no_header, options.sep
-    frame = pd.read_csv(
-        path,
-        sep=sep,
-        header=None,
-        dtype=str,
-        keep_default_na=False,  # a blank is a category, and so is "NA"
-        skip_blank_lines=False,  # so that the index counts lines
-        encoding=options.encoding,
-        engine="c" if len(sep) == 1 else "python",
-    )
-    frame = frame.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
-    frame = frame.loc[(frame != "").any(axis=1), (frame != "").any(axis=0)]
+    frame = read_cells(path, sep, header, options.encoding)
     if frame.shape[1] < 2:
         raise ValueError(f"it does not split into a label and features at --sep {sep!r}")
     names = [*frame.iloc[0]] if header else [str(number + 1) for number in frame.columns]
-    for option, name in ("--label", label), *(("--list", name) for name in options.list):
-        if name is not None and name not in names:
+
+    def find(option: str, name: str) -> int:
+        alike = [each for each in names if each.casefold() == name.casefold()]
+        if not alike:
             raise ValueError(f"{option} {name!r} is none of its columns: {names}")
-    column = frame.columns[0 if label is None else names.index(label)]
-    labels = frame[column].str.lower().map(LABELS)
+        return int(frame.columns[names.index(name if name in alike else alike[0])])
+
+    column = frame.columns[0] if label is None else find("--label", label)
+    lists = {find("--list", name) for name in options.list}
+    labels = frame[column].map({text: to_label(text) for text in frame[column].unique()})
     if header and pd.notna(labels.iloc[0]):
         raise ValueError("its first line is a sample, not the columns' names; pass --no-header")
     frame, labels = frame.iloc[int(header) :], labels.iloc[int(header) :]
@@ -98,13 +115,21 @@ def read_clicks(path: str, options: argparse.Namespace) -> Clicks:
             f"line {line + 1} has the label {frame.at[line, column]!r}, not 0 or 1. "
             "If the labels are in another column, name it with --label."
         )
-    for name in dict.fromkeys(options.list):
-        at = frame.columns[names.index(name)]
+    for at in lists:
         frame[at] = frame[at].map(lambda cell: split_list(cell, options.list_sep))
     clicks = to_clicks(frame.drop(columns=column), labels.to_numpy())
     if any(not 0 < part.labels.mean() < 1 for part in clicks.split()):
         raise ValueError("its first four fifths and its last fifth must each have both labels")
     return clicks
+
+
+def to_label(text: str) -> float:
+    """0 or 1, however it is spelled; or else NaN."""
+    try:
+        number = float(WORDS.get(text.lower(), text.replace(",", ".")))
+    except ValueError:
+        return np.nan
+    return number if number in (0, 1) else np.nan
 
 
 def split_list(cell: str, sep: str) -> list[str]:
@@ -130,9 +155,10 @@ def generate_clicks(count: int = 400_000) -> Clicks:
 class DeepFM(nn.Module):
     """Guo et al., 2017. A row is a feature's own weight, and then its factors."""
 
-    def __init__(self, embedding: nn.Module, columns: int, factors: int) -> None:
+    def __init__(self, embedding: nn.Module, columns: int, factors: int, prior: float) -> None:
         super().__init__()
-        self.embedding = embedding
+        # The mean's logit. Without it the first steps only teach the common values that mean.
+        self.embedding, self.prior = embedding, prior
         self.deep = nn.Sequential(nn.Linear(columns * factors, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, features: Features) -> Tensor:
@@ -140,7 +166,7 @@ class DeepFM(nn.Module):
         weights, factors = rows[..., 0], rows[..., 1:]
         pairs = (factors.sum(1).square() - factors.square().sum(1)).sum(1) / 2
         deep: Tensor = self.deep(factors.flatten(1)).squeeze(1)
-        return weights.sum(1) + pairs + deep
+        return self.prior + weights.sum(1) + pairs + deep
 
 
 class HashingTrick(nn.Module):
@@ -197,10 +223,12 @@ def compare(clicks: Clicks, options: argparse.Namespace) -> None:
 
     def new_model(embedding: nn.Module) -> tuple[DeepFM, torch.optim.Optimizer]:
         torch.manual_seed(0)
-        model = DeepFM(embedding, len(clicks.features), options.factors)
+        model = DeepFM(embedding, len(clicks.features), options.factors, float(mean))
         return model, torch.optim.Adam(model.deep.parameters(), DENSE_LR)
 
-    adagrad = {"lr": options.lr, "initial_accumulator_value": ACCUMULATOR}
+    options.batch = options.batch or min(max(len(seen.labels) // STEPS, 16), 1024)
+    # One sample's gradient is up to 1 / batch. Starting from its square damps a rare value's steps.
+    adagrad = {"lr": options.lr, "initial_accumulator_value": options.batch**-2}
     embedding = EmbeddingBagCollection(
         dict.fromkeys(clicks.features, width),
         {name: st.Feature(name, mode="mean") for name in clicks.features},
@@ -254,10 +282,11 @@ def main() -> None:
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--factors", type=int, default=8)
     parser.add_argument("--epochs", type=int, default=1)
-    parser.add_argument("--batch", type=int, default=1024)
+    parser.add_argument("--batch", type=int, help="1,024, or less for a small file")
     parser.add_argument("--lr", type=float, default=0.05, help="of the rows")
     options = parser.parse_args()
-    if min(options.factors, options.epochs, options.batch, options.lr) <= 0:
+    numbers = options.factors, options.epochs, options.batch, options.lr
+    if any(number is not None and number <= 0 for number in numbers):
         parser.error("--factors, --epochs, --batch and --lr must be above 0")
     compare(load_clicks(options), options)
 

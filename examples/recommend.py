@@ -1,12 +1,17 @@
 """Train a recommender on a ratings file, with no vocabulary pass.
 
 The model is biased matrix factorisation. The first three columns are the user, the item and the
-rating; ids may be numbers or text. Every tenth line is held out. With no file, it makes up ratings.
+rating, unless a header or --columns says otherwise; ids may be numbers or text. Every tenth line is
+held out, and a tenth of the others chooses how long to train. With no file, it makes up ratings.
 """
 
 import argparse
+import os
+import re
 import sys
 import time
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +20,13 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 import sparsetable as st
+
+ROLES = {  # the names that each column goes by
+    "user": r"(u|user|customer|member|reviewer)(id)?",
+    "item": r"(i|item|movie|film|product|book|anime|business)(id)?|asin|isbn",
+    "rating": r"(book|movie|user)?rating|score|stars|overall",
+}
+ASK = "Say which is which with --columns USER ITEM RATING, by name or by number from 1."
 
 
 class Ratings(NamedTuple):
@@ -25,9 +37,9 @@ class Ratings(NamedTuple):
     def at(self, index: Any) -> "Ratings":
         return Ratings(self.keys[index], self.scores[index])
 
-    def split(self) -> "tuple[Ratings, Ratings]":
+    def split(self, first: int = 9) -> "tuple[Ratings, Ratings]":
         """For training, and held out."""
-        held_out = np.arange(len(self.scores)) % 10 == 9
+        held_out = np.arange(len(self.scores)) % 10 == first
         return self.at(~held_out), self.at(held_out)
 
 
@@ -40,30 +52,91 @@ def read_ratings(
     path: str, sep: str = ",", header: bool = False, encoding: str = "utf-8"
 ) -> Ratings:
     """Raises ValueError, naming the line, for anything that is not a rating."""
-    frame = pd.read_csv(
-        path,
-        sep=sep,
-        header=None,
-        names=range(3),
-        usecols=range(3),
-        dtype=str,
-        keep_default_na=False,  # "NA" may be somebody's id
-        skip_blank_lines=False,  # so that the index counts lines
-        encoding=encoding,
-        engine="c" if len(sep) == 1 else "python",
-    )
-    frame = frame.fillna("").apply(lambda column: column.str.strip())
-    frame = frame[(frame != "").any(axis=1)].iloc[int(header) :]
-    scores = pd.to_numeric(frame[2], errors="coerce").to_numpy(np.float32)
-    if (bad := ~np.isfinite(scores) | (frame[0] == "") | (frame[1] == "")).any():
-        line = bad.idxmax()
+    return to_ratings(read_columns(path, sep, header, encoding))
+
+
+def read_columns(
+    path: str, sep: str, header: bool, encoding: str, columns: Sequence[str] | None = None
+) -> pd.DataFrame:
+    """The user, item and rating as text, by line number. `columns` are names, or numbers from 1."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise ValueError("it is a folder, or a pipe, which could not be read twice")
+    engine = "c" if len(sep) == 1 else "python"
+    read = partial(pd.read_csv, path, sep=sep, encoding=encoding, engine=engine, dtype=str)
+    head = read(nrows=1)
+    extra = 0 if isinstance(head.index, pd.RangeIndex) else head.index.nlevels
+    width = head.shape[1] + extra  # the second line may be longer than the first
+    if head.shape[1] < 3:
+        raise ValueError(f"its first line is not 3 columns at --sep {sep!r}. Remove any title.")
+    # "NA" may be somebody's id, and blank lines are kept so that the index counts lines.
+    cells = read(names=range(width), usecols=range(width), na_filter=False, skip_blank_lines=False)
+    cells = cells.fillna("").apply(lambda column: column.str.strip())
+    cells = cells[(cells != "").any(axis=1)].rename(lambda number: number + 1)
+    names = [""] * width
+    if header:
+        names, cells = cells.iloc[0].tolist(), cells.iloc[1:]
+        if extra and (cells[width - 1] != "").any():  # R gives its row names no heading
+            names = [""] * extra + names[:-extra]
+    if columns is not None:
+        chosen = [find_column(column, names) for column in columns]
+    else:
+        chosen = guess_columns(names, cells) if header else [0, 1, 2]
+        if not header and width > 3 and len(cells) >= 10 and cells[0].is_unique:
+            raise ValueError(f"its first column never repeats, as if it numbered rows. {ASK}")
+    frame = cells[chosen].set_axis(list(ROLES), axis=1)
+    if not header and len(frame) and not np.isfinite(to_scores(frame[:1])[0]):
         raise ValueError(
-            f"line {line + 1} is not a user, an item and a rating: {frame.loc[line].tolist()}. "
-            "Pass --header if it names the columns, or --sep for another separator."
+            f"line {frame.index[0]} has {frame.iat[0, 2]!r} for a rating. "
+            "Pass --header if it names the columns."
         )
+    return frame
+
+
+def find_column(column: str, names: list[str]) -> int:
+    if column.casefold() in (folded := [name.casefold() for name in names]):
+        return folded.index(column.casefold())
+    if column.isdecimal() and 1 <= int(column) <= len(names):
+        return int(column) - 1
+    raise ValueError(f"--columns {column!r} is none of its {len(names)} columns, {names}")
+
+
+def guess_columns(names: list[str], cells: pd.DataFrame) -> list[int]:
+    """By their names, or else by the usual order if the names and the values agree with that."""
+    # pandas writes its row numbers under no name, and reads them back under one of its own.
+    named = [i for i, name in enumerate(names) if name and not name.startswith("Unnamed: ")]
+    plain = {i: re.sub(r"[\W_]|:.*", "", names[i].casefold()) for i in named}
+    found = [[i for i in named if re.fullmatch(role, plain[i])] for role in ROLES.values()]
+    rest = [i for i in named if not any(i in each for each in found)]
+    if len(rest) == 1 == found.count([]) and found[2]:
+        found = [each or rest for each in found]
+    if all(len(each) == 1 for each in found):
+        return [each[0] for each in found]
+    usual = named[:3]
+    if len(usual) == 3 and all(not f or i in f for i, f in zip(usual, found, strict=True)):
+        if re.fullmatch(r"[\d.]+", names[usual[2]]) and [names[i] for i in usual] != list("012"):
+            raise ValueError("its first line is a rating, not names; leave out --header")
+        users, items, ratings = cells[usual].nunique()
+        if found[2] or ratings < min(users, items):
+            return usual
+    raise ValueError(f"its first line, which must be the header, is {names}. {ASK}")
+
+
+def to_scores(frame: pd.DataFrame) -> NDArray[np.float32]:
+    return np.asarray(pd.to_numeric(frame["rating"], errors="coerce"), np.float32)
+
+
+def to_ratings(frame: pd.DataFrame) -> Ratings:
+    scores = to_scores(frame)
+    if (is_bad := ~np.isfinite(scores) | (frame == "").any(axis=1)).any():
+        line = frame.loc[is_bad.idxmax()]
+        fault = f"has the rating {line['rating']!r}, which is not a number such as 3.5"
+        fault = f"has no {(line == '').idxmax()}" if (line == "").any() else fault
+        raise ValueError(f"line {line.name} {fault}. Mend that line, or remove it.")
     if len(frame) < 10:
         raise ValueError(f"it has {len(frame)} ratings, and holding out every tenth needs 10")
-    return Ratings(to_keys(frame[[0, 1]]), scores, frame[[0, 1]].to_numpy())
+    # A column of integers that once had a blank comes out of pandas as 7.0.
+    ids = frame[["user", "item"]].apply(lambda c: c.str.replace(r"^(\d+)\.0$", r"\1", regex=True))
+    return Ratings(to_keys(ids), scores, ids.to_numpy())
 
 
 def generate_ratings(count: int = 500_000, users: int = 20_000, items: int = 4_000) -> Ratings:
@@ -110,6 +183,21 @@ def table_settings(factors: int = 16, lr: float = 0.2) -> dict[str, Any]:
     return {"dim": 1 + factors, "optimizer": optimizer, "init": st.init.Normal(std=0.03), "seed": 0}
 
 
+def new_model(train: Ratings, options: argparse.Namespace) -> Model:
+    settings = table_settings(options.factors, options.lr)
+    return Model(st.EmbeddingTable(**settings, dtype=options.dtype), train)
+
+
+def epochs(model: Model, train: Ratings, count: int, batch: int) -> Iterator[int]:
+    """Trains, and yields the number of each epoch at its end."""
+    rng, starts = np.random.default_rng(0), range(0, len(train.scores), batch)
+    for epoch in range(1, count + 1):
+        shuffled = train.at(rng.permutation(len(train.scores)))
+        for start in tqdm(starts, f"epoch {epoch}", leave=False, delay=0.5, disable=None):
+            model.learn(shuffled.at(slice(start, start + batch)))
+        yield epoch
+
+
 def plot(curve: list[float], baseline: float, path: str) -> None:
     from matplotlib.figure import Figure
 
@@ -117,7 +205,7 @@ def plot(curve: list[float], baseline: float, path: str) -> None:
     axes = figure.subplots()
     axes.plot(curve, marker="o", label="matrix factorisation")
     axes.axhline(baseline, color="grey", linestyle="--", label="predicting the mean")
-    axes.set(xlabel="epoch", ylabel="held-out RMSE")
+    axes.set(xlabel="epoch", ylabel="validation RMSE")
     axes.legend()
     figure.savefig(path, dpi=150)
 
@@ -132,6 +220,9 @@ def file_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", help="user, item, rating on each line")
     parser.add_argument("--sep", default=",", help=r"the separator, such as ';', '::' or '\t'")
     parser.add_argument("--header", action="store_true", help="the first line names the columns")
+    parser.add_argument(
+        "--columns", nargs=3, metavar=("USER", "ITEM", "RATING"), help="names, or numbers from 1"
+    )
     parser.add_argument("--encoding", default="utf-8")
 
 
@@ -140,11 +231,14 @@ def load_ratings(options: argparse.Namespace) -> Ratings:
         print("No ratings file was given, so these ratings are generated.")
         return generate_ratings()
     try:
-        return read_ratings(options.file, options.sep, options.header, options.encoding)
+        given = options.file, options.sep, options.header, options.encoding
+        if options.columns:
+            return to_ratings(read_columns(*given, options.columns))
+        return read_ratings(*given)
     except UnicodeError as error:
         sys.exit(f"{options.file} is not {options.encoding}; name its --encoding ({error})")
     except pd.errors.ParserError as error:
-        sys.exit(f"{options.file} does not split into 3 columns at --sep {options.sep!r} ({error})")
+        sys.exit(f"{options.file} does not split into columns at --sep {options.sep!r} ({error})")
     except (OSError, LookupError, ValueError) as error:
         sys.exit(f"cannot use {options.file}: {error}")
 
@@ -153,7 +247,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     file_options(parser)
     parser.add_argument("--factors", type=positive, default=16)
-    parser.add_argument("--epochs", type=positive, default=8)
+    parser.add_argument("--epochs", type=positive, default=8, help="at most")
     parser.add_argument("--batch", type=positive, default=4096)
     parser.add_argument("--lr", type=float, default=0.2)
     parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
@@ -161,26 +255,26 @@ def main() -> None:
     options = parser.parse_args()
 
     train, test = load_ratings(options).split()
-    table = st.EmbeddingTable(**table_settings(options.factors, options.lr), dtype=options.dtype)
-    model, rng, seconds = Model(table, train), np.random.default_rng(0), 0.0
-    baseline, curve = rmse(model.mean, test), [model.rmse(test)]
     print(f"{len(train.scores):,} ratings to train on, {len(test.scores):,} held out")
-    for epoch in range(1, options.epochs + 1):
-        shuffled, began = train.at(rng.permutation(len(train.scores))), time.perf_counter()
-        starts = range(0, len(train.scores), options.batch)
-        for start in tqdm(starts, f"epoch {epoch}", leave=False, delay=0.5, disable=None):
-            model.learn(shuffled.at(slice(start, start + options.batch)))
-        seconds += time.perf_counter() - began
-        curve.append(model.rmse(test))
-        print(f"epoch {epoch:2}  held-out RMSE {curve[-1]:.3f}")
+    part, validation = train.split(first=0)
+    curve = [(trial := new_model(part, options)).rmse(validation)]
+    for epoch in epochs(trial, part, options.epochs, options.batch):
+        curve.append(trial.rmse(validation))
+        print(f"epoch {epoch:2}  validation RMSE {curve[-1]:.3f}")
 
-    print(f"RMSE {curve[-1]:.3f}, against {baseline:.3f} for predicting the mean")
+    best = 1 + int(np.argmin(curve[1:]))
+    print(f"Epoch {best} was the best, so the model trains that long on all {len(train.scores):,}")
+    model, began = new_model(train, options), time.perf_counter()
+    speed = sum(len(train.scores) for _ in epochs(model, train, best, options.batch))
+    speed, table = round(speed / (time.perf_counter() - began)), model.table
+    print(
+        f"RMSE {model.rmse(test):.3f}, against {rmse(model.mean, test):.3f} for predicting the mean"
+    )
     for dtype in "qint8", "qint4":
         print(f"served as {dtype}: {Model(table.astype(dtype), train).rmse(test):.3f}")
-    speed = options.epochs * len(train.scores) / seconds
-    print(f"{len(table):,} rows, {table.nbytes / 2**20:.1f} MiB, {speed:,.0f} ratings a second")
+    print(f"{len(table):,} rows, {table.nbytes / 2**20:.1f} MiB, {speed:,} ratings a second")
     if options.plot:
-        plot(curve, baseline, options.plot)
+        plot(curve, rmse(trial.mean, validation), options.plot)
         print(f"The learning curve is in {options.plot}")
 
 

@@ -1,11 +1,15 @@
 import re
+import runpy
 import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from tests.helpers import ROOT, outside_data
+
+RECOMMEND = runpy.run_path(str(ROOT / "examples" / "recommend.py"))
 
 
 def run(name, *arguments):
@@ -63,6 +67,73 @@ def test_a_file_that_cannot_be_used_gets_the_cause(tmp_path, data, message):
     assert done.returncode == 1
     assert re.search(message, done.stderr)
     assert "Traceback" not in done.stderr
+
+
+@pytest.fixture
+def recommend(monkeypatch, capsys, tmp_path):
+    """Runs the example on a file of this text, and returns its lines about the model."""
+
+    def recommend(text, *arguments):
+        (path := tmp_path / "ratings").write_text(text)
+        monkeypatch.setattr(sys, "argv", ["recommend.py", str(path), *map(str, arguments)])
+        RECOMMEND["main"]()
+        return [line for line in capsys.readouterr().out.splitlines()[:-1] if "served" not in line]
+
+    return recommend
+
+
+@pytest.fixture
+def ratings():
+    user, item, noise = np.random.default_rng(0).integers(0, 40, (3, 1000))
+    rating = user % 2 + item % 2 + noise % 5
+    return pd.DataFrame({"userId": user, "movie_id": item, "Rating": rating, "time": noise})
+
+
+def test_columns_are_found_by_name_and_row_numbers_are_left_out(recommend, ratings):
+    expected = recommend(ratings.to_csv(header=False, index=False))
+    unknown = ratings.set_axis(["wer", "was", "Note", "wann"], axis=1)
+    for text in [
+        ratings.to_csv(),
+        ratings.to_csv(index_label=False),  # as R writes it
+        ratings.reset_index(names="Unnamed: 0").to_csv(),
+        ratings.reset_index(names="id").to_csv(index=False),
+        ratings.iloc[:, ::-1].to_csv(index=False),
+        ratings.iloc[:, [2, 0, 1]].rename(columns={"movie_id": "song"}).to_csv(),
+        ratings.set_axis(range(4), axis=1).to_csv(),
+        unknown.to_csv(),
+        ratings.astype(float).to_csv(),
+    ]:
+        assert recommend(text, "--header") == expected, text[:50]
+    for text, flags, columns in [
+        (unknown.iloc[:, ::-1].to_csv(), ["--header"], ["wer", "was", "note"]),
+        (ratings.to_csv(header=False), [], [2, 3, 4]),
+    ]:
+        with pytest.raises(SystemExit, match="Say which is which with --columns"):
+            recommend(text, *flags)
+        assert recommend(text, *flags, "--columns", *columns) == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("1,2,good", "has the rating 'good'"), ("1,,3", "has no item"), ("1,2", "has no rating")],
+)
+def test_a_bad_line_after_a_header_gets_its_own_cause(recommend, line, message):
+    with pytest.raises(SystemExit, match=f"line 4 {message}") as refusal:
+        recommend(f"user,item,rating\n1,2,3\n\n{line}\n", "--header")
+    assert "--header" not in str(refusal.value)
+
+
+def test_training_ends_at_its_best_epoch_whatever_the_held_out_ratings_are(recommend, ratings):
+    def train(epochs):
+        flags = "--header", "--batch", 16, "--lr", 0.3, "--epochs", epochs
+        return recommend(ratings.to_csv(), *flags)
+
+    *choice, result = train(20)
+    curve = [float(line.split()[-1]) for line in choice if "validation" in line]
+    best = int(choice[-1].split()[1])
+    assert curve[best - 1] == min(curve) < curve[-1] and train(best)[-1] == result
+    ratings.loc[9::10, "Rating"] = 0
+    assert train(20)[:-1] == choice
 
 
 def test_the_two_tower_model_is_served_as_it_was_trained(tmp_path):

@@ -3,6 +3,7 @@ import runpy
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -48,6 +49,47 @@ def test_a_file_as_people_save_it_gives_the_same_result(run, tmp_path):
     output = run(tmp_path / "clean", "--no-header", "--epochs", 20)
     assert run(tmp_path / "messy", "--sep", ";", "--label", "clicked", "--epochs", 20) == output
     assert re.search("sparsetable +AUC 1.0000 .* 8 rows", output)  # a blank is not "NA"
+
+
+def test_row_names_and_any_spelling_of_the_label_change_nothing(run, tmp_path):
+    draws = np.random.default_rng(0).integers(0, 4, (100, 3))
+    frame = pd.DataFrame(draws, columns=["CLICK", "site", "hour"]).assign(CLICK=draws[:, 1] // 3)
+    header, lines = frame.to_csv().split("\n", 1)
+    files = {
+        "pandas": frame.to_csv(),
+        "floats": frame.astype(float).to_csv(index=False),
+        "R": f"{header[1:]}\n{lines}",
+        "trailing": header[1:]
+        + "\n"
+        + frame.to_csv(header=False, index=False, lineterminator=",\n"),
+        "exponents": frame.astype({"CLICK": float}).to_csv(index=False, float_format="%.0E"),
+    }
+    frame.to_csv(tmp_path / "clean", index=False)
+    output = run(tmp_path / "clean")
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        assert run(tmp_path / name) == output, name
+    assert run(tmp_path / "R", "--label", "click") == output
+
+
+def test_a_small_file_is_learned_about_as_well_as_by_logistic_regression(run, tmp_path):
+    rng, sizes = np.random.default_rng(0), [3, 10, 30, 100, 1000] * 4
+    ids = np.stack([rng.zipf(1.3, 2000) % size for size in sizes], axis=1)
+    logits = sum(
+        rng.normal(0, 0.4, size)[column] for size, column in zip(sizes, ids.T, strict=True)
+    )
+    labels = rng.logistic(size=2000) < logits - logits.mean() - 1.5
+    np.savetxt(tmp_path / "clicks", np.column_stack([labels, ids]), "%d", ",")
+    # Ridge regression by Newton's method, on one-hot columns and an intercept.
+    x = pd.get_dummies(pd.DataFrame(ids).astype(str)).assign(one=10).to_numpy(float)
+    seen, weights = x[:1600, (common := x[:1600].sum(axis=0) > 2)], np.zeros(common.sum())
+    for _ in range(6):
+        p = 1 / (1 + np.exp(-seen @ weights))
+        curvature = (seen.T * p * (1 - p)) @ seen + np.eye(len(weights))
+        weights -= np.linalg.solve(curvature, seen.T @ (p - labels[:1600]) + weights)
+    peer = EXAMPLE["auc"](torch.tensor(x[1600:, common] @ weights), torch.tensor(labels[1600:]))
+    ours = float(re.search(r"sparsetable +AUC (\S+)", run(tmp_path / "clicks", "--no-header"))[1])
+    assert ours > peer - 0.02 > 0.6
 
 
 def test_the_values_of_a_list_have_a_row_each(run, tmp_path):
