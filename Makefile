@@ -48,7 +48,7 @@ wheel-check: $(DEV)
 soak: $(DEV)
 	$(BIN)/python -m tests.soak $(ARGS)
 
-scoreboard: .venv/peers.installed .venv/tfra
+scoreboard: .venv/torchrec .venv/tfra
 	TFRA_PYTHON=.venv/tfra/bin/python $(BIN)/python -m scoreboard $(ARGS)
 
 # asv. SPARSETABLE_BENCH picks the size: smoke, quick or full.
@@ -76,6 +76,11 @@ $(BIN)/python:
 
 .venv/%.installed: pyproject.toml setup.py $(CYTHON) $(HEADERS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
+
+# TorchRec asks for the GPU build of FBGEMM, which would replace the one that is measured.
+.venv/torchrec: .venv/peers.installed
+	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
 	touch $@
 
 # TFRA has wheels for few platforms. Without it, the scoreboard skips its rows.

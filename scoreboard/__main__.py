@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import pkgutil
 import re
+from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from statistics import geometric_mean
 
@@ -51,8 +52,8 @@ def play(contest: Contest, verbose: bool) -> Score | None:
 
 
 def read(gauge: Gauge) -> None:
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        figure = pool.apply(gauge.measure)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        figure = pool.submit(gauge.measure).result()
     verdict = "met" if figure <= gauge.limit else "missed"
     print(f"| {gauge.name} | {figure:.3g}{gauge.unit} | {gauge.limit:g}{gauge.unit} | {verdict} |")
 

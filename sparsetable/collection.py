@@ -15,6 +15,7 @@ from sparsetable._backend.joint import Request, commit_all, prepare_all
 from sparsetable._checkpoint.collection import CollectionHistory
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checks import instance_of, one_of
+from sparsetable._collective_pooling import new_pooling
 from sparsetable._pooling import MODES, Pooling
 from sparsetable._store.base import Array
 from sparsetable._store.signals import uninterrupted
@@ -68,7 +69,7 @@ class TableCollection(Mapping[str, Any]):
 
     def _new_pooling(self) -> Pooling:
         features = [(n, f.mode, self._numbers[f.table], f.table) for n, f in self._features.items()]
-        return Pooling(features, [table._backend for table in self._used])
+        return new_pooling(features, [table._backend for table in self._used])
 
     def pooling(self) -> Pooling:
         """What pools the tables that have features, as they are now. :meta private:"""

@@ -7,6 +7,7 @@ from numpy.testing import assert_array_equal
 import sparsetable as st
 from sparsetable._backend.routing import MAX_SHARDS, RoutedBatch, Routing
 from sparsetable._store.base import Gradient
+from sparsetable._store.cpu.runtime import kernels
 from tests.helpers import EDGE_KEYS
 
 
@@ -87,3 +88,33 @@ def test_rows_of_the_wrong_shape_are_not_spread():
     for wrong in None, theirs[1:], theirs.astype(np.int32):
         with pytest.raises(ValueError, match="shard 1"):
             batch.spread([ours, wrong], np.empty(10, np.int64))
+
+
+@pytest.mark.parametrize("shards", [1, 3, 70])
+@pytest.mark.parametrize("count", [0, 1, 5000])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_keys_and_terms_go_to_their_owners_in_order(shards, count, dtype):
+    rng, routing = np.random.default_rng(count), Routing(shards)
+    keys, places = rng.integers(-900, 900, count) << 50, np.empty(count, np.int64)
+    counts, rows = rng.integers(1, 9, count), rng.random((count, 6), dtype)[:, ::2]
+    distinct = kernels.number_by_owner(keys, shards, places)
+    assert np.array_equal(np.concatenate(distinct)[places], keys)
+    parts = zip(distinct, *kernels.terms_by_owner(keys, counts, rows, shards, 3), strict=True)
+    for shard, (own, *terms) in enumerate(parts):
+        at = np.flatnonzero(routing.owners(keys) == shard)
+        assert np.array_equal(routing.positions(keys)[shard], at)
+        assert own.tolist() == list(dict.fromkeys(keys[at].tolist()))
+        assert all(map(np.array_equal, terms, (keys[at], counts[at], rows[at] / 3)))
+
+
+def test_a_message_gives_back_its_arrays_with_their_rows_flat():
+    cube = np.arange(30, dtype=np.float32).reshape(3, 5, 2)
+    arrays = [np.ones(3, bool), cube[:, ::2], np.empty((0, 4)), np.arange(5)]
+    message = np.full(kernels.message_size(arrays) + 16, 7, np.uint8)
+    kernels.pack_arrays(arrays, message)
+    arrays[1] = arrays[1].reshape(3, 6)
+    for got, sent in zip(kernels.unpack_arrays(message), arrays, strict=True):
+        np.testing.assert_array_equal(got, sent, strict=True)
+    assert not message[-16:].any()
+    with pytest.raises(ValueError, match="does not fit"):
+        kernels.pack_arrays(arrays, message[:-17])

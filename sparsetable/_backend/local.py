@@ -322,10 +322,12 @@ class LocalBackend:
     def frozen(self) -> AbstractContextManager[None, None]:
         return self.lock.frozen
 
+    def knows(self, since: str | None, state: bool) -> bool:
+        """Whether `snapshot` would give a delta."""
+        return all(log.knows(since) for log in self.stores.named(state).values())
+
     def snapshot(self, since: str | None = None, state: bool = True) -> Snapshot:
-        logs = self.stores.named(state)
-        if not all(log.knows(since) for log in logs.values()):
-            since = None
+        logs, since = self.stores.named(state), since if self.knows(since, state) else None
         sections = {name: self.stores.section(name, since) for name in logs}
         return Snapshot(self.config, self.counters, sections, since is not None)
 

@@ -1,7 +1,7 @@
 """Which shard holds which key, and a batch divided that way."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from sparsetable._arrays import check_indices
-from sparsetable._store.base import Array, Gradient
+from sparsetable._backend.snapshot import Snapshot
+from sparsetable._checks import whole_number
+from sparsetable._store.base import MAX_ROWS, Array, Gradient
 from sparsetable._store.cpu.runtime import kernels
 
 MAX_SHARDS = 2**16
@@ -33,6 +35,14 @@ class Routing:
         ends = np.cumsum(self.height_sections[:-1], dtype=np.int64)
         return np.searchsorted(ends, keys, side="right").astype(np.uint16)
 
+    def positions(self, keys: Array) -> list[Array]:
+        """For each shard, where its keys are among flat ones."""
+        owners = self.owners(keys)
+        if self.shards <= 4:  # a pass for each is then quicker than sorting
+            return [(owners == shard).nonzero()[0] for shard in range(self.shards)]
+        ends = np.bincount(owners, minlength=self.shards).cumsum()
+        return np.split(owners.argsort(kind="stable"), ends[:-1])
+
     def description(self) -> dict[str, Any]:
         """For a checkpoint. Shards with an equal one read only the files that they would write."""
         sections = None if self.height_sections is None else list(self.height_sections)
@@ -41,6 +51,41 @@ class Routing:
     def portion(self, rows: int, shard: int) -> int:
         """One shard's part of a number of rows. The parts add up to it."""
         return rows // self.shards + (shard < rows % self.shards)
+
+    def limit(self, max_rows: int | None, shard: int) -> int | None:
+        """One shard's part of a table's `max_rows`."""
+        rows = as_max_rows(max_rows, self.shards)
+        return rows and self.portion(rows, shard)
+
+    def empty_shard(self, table: Snapshot, shard: int) -> Snapshot:
+        """One shard's settings and counters, without rows.
+
+        LFU ages each shard by its own writes. So one that takes over from a shard with the same
+        keys goes on with that one's counters, and any other takes an equal part of the table's.
+        """
+        tallies = table.counters.tallies()
+        tallies |= {name: self.portion(count, shard) for name, count in tallies.items()}
+        if len(table.part_counters) == self.shards:
+            tallies = table.part_counters[shard].tallies()
+        config = replace(table.config, max_rows=self.limit(table.config.max_rows, shard))
+        return Snapshot(config, table.counters._replace(**tallies), {})
+
+    def shard_of(self, snapshots: Sequence[Snapshot], shard: int) -> list[Snapshot]:
+        """What one shard restores of a table's snapshots. They are read a chunk at a time."""
+
+        def keep(keys: Array) -> Array:
+            self.check(keys, None)
+            return self.owners(keys) == shard
+
+        empty = self.empty_shard(snapshots[-1], shard)
+        own = [*(snapshot.where(keep) for snapshot in snapshots), replace(empty, is_delta=True)]
+        return own if snapshots[0].is_delta else [empty, *own]
+
+
+def as_max_rows(max_rows: int | None, shards: int) -> int | None:
+    if max_rows is None:
+        return None
+    return whole_number(f"max_rows, for {shards} shards,", max_rows, shards, shards * MAX_ROWS)
 
 
 class RoutedBatch:

@@ -11,6 +11,7 @@ from sparsetable._backend.config import Settings
 from sparsetable._backend.interface import Backend, frozen_together
 from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.history import Written
 from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
 from sparsetable._checkpoint.npy import Reader, Writer
 from sparsetable._checkpoint.reading import Files, check_indexes
@@ -19,6 +20,14 @@ from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_pa
 from sparsetable._store.base import Column
 
 _BYTES = Column((), np.dtype(np.uint8))
+
+
+def write_table(
+    backend: Backend, since: str | None, order: Order, number: int, index: bool = False
+) -> Written:
+    snapshot = backend.snapshot(since, order.state)
+    settings = stored_settings(snapshot, order)
+    return Written(settings, [write_part(snapshot, order, number, index=index)], snapshot.is_delta)
 
 
 class Contents(NamedTuple):
@@ -31,6 +40,7 @@ class Contents(NamedTuple):
     attachments: Callable[[], Mapping[str, memoryview]] = dict
     is_mappable: bool = False  # whether a full save has each table's index
     on_commit: Callable[[str], None] = lambda id: None
+    write: Callable[[Any, str | None, Order, int, bool], Written] = write_table
 
 
 def save(folder: Folder, lineage: Lineage, contents: Contents, **options: Any) -> None:
@@ -73,15 +83,14 @@ def _write(saving: Saving, lineage: Lineage, contents: Contents, incremental: bo
         previous = saving.previous.tables.get(name) if saving.previous else None
         is_alike = previous is not None and has_dtype(previous, backend.config, order)
         extends = incremental and previous is not None and is_alike and saving.extends(previous)
-        snapshot = backend.snapshot(_mark(order.replaces, name) if extends else None, order.state)
-        settings = stored_settings(snapshot, order)
+        since = _mark(order.replaces, name) if extends else None
+        settings, parts, is_delta = contents.write(
+            backend, since, order, number, contents.is_mappable
+        )
         if not order.state and "optimizer" in settings:
             settings["optimizer"] = None
-        earlier = previous.saves if previous and snapshot.is_delta else []
-        saves = [
-            *earlier,
-            Save(order.id, [write_part(snapshot, order, number, index=contents.is_mappable)]),
-        ]
+        earlier = previous.saves if previous and is_delta else []
+        saves = [*earlier, Save(order.id, parts)]
         tables[name] = replace(
             common, settings=settings, metadata=as_metadata(metadata), saves=saves
         )

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 from sparsetable._backend.routing import MAX_SHARDS
 from sparsetable._checks import instance_of, real_number, whole_number
-from sparsetable._store.base import MAX_ROWS
 
 _Result = TypeVar("_Result")
 _MAX_TRAINERS = 2**16
@@ -46,12 +45,6 @@ def shard_count(shards: int | None, **lists: Sequence[Any] | None) -> int:
         if length != shards:
             raise ValueError(f"{name} needs an entry for each of the {shards} shards, got {length}")
     return shards
-
-
-def as_max_rows(max_rows: int | None, shards: int) -> int | None:
-    if max_rows is None:
-        return None
-    return whole_number(f"max_rows, for {shards} shards,", max_rows, shards, shards * MAX_ROWS)
 
 
 def as_timeout(timeout: float) -> float:

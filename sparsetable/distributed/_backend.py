@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from sparsetable._backend.config import LIMITS, Counters, TableConfig
+from sparsetable._backend.fetched import Fetched, Spare, needs_found
 from sparsetable._backend.interface import Outcome, Stats, empty_error
 from sparsetable._backend.local import LocalBackend
-from sparsetable._backend.routing import RoutedBatch, Routing
+from sparsetable._backend.routing import RoutedBatch, Routing, as_max_rows
 from sparsetable._backend.snapshot import (
     RepeatedKeyError,
     Section,
@@ -27,13 +28,13 @@ from sparsetable._backend.snapshot import (
 )
 from sparsetable._checks import whole_number
 from sparsetable._store import CPU
-from sparsetable._store.base import MAX_ROWS, Array, Chunk, Gradient, Store, absent_error
+from sparsetable._store.base import MAX_ROWS, Array, Chunk, Gradient, absent_error
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.lock import Lock
 from sparsetable._store.overflow import overflow_error
 from sparsetable._store.signals import handle_signals, nested
 from sparsetable.distributed._actors import Actors, Spec
-from sparsetable.distributed._arguments import as_max_rows, require_cpu
+from sparsetable.distributed._arguments import require_cpu
 from sparsetable.distributed._calls import Round
 from sparsetable.distributed._messages import Size
 from sparsetable.distributed._rows import ShardRows
@@ -41,8 +42,6 @@ from sparsetable.distributed._session import Session, checked
 from sparsetable.optim import Optimizer
 
 _RECENT_KEYS = 1 << 20
-_SPARE_BYTES = 64 << 20
-_PADDING = -1  # among the numbers of a batch's rows
 _OWN_SETTINGS = ("missing", "returns_evicted")  # which each handle has for itself
 
 
@@ -62,7 +61,7 @@ class ShardedBackend:
         self.routing = Routing(len(actors.handles), None if sections is None else tuple(sections))
         self.session, self.lock, self._owns = Session(actors, trainer, timeout), Lock(), owns
         self._recent = deque[RoutedBatch](maxlen=2)  # two, since a prefetch precedes the update
-        self._spare = deque[Store](maxlen=1)
+        self._spare = Spare()
 
     @classmethod
     @contextmanager
@@ -148,8 +147,15 @@ class ShardedBackend:
         parts = enumerate(batch.split())
         return self.session.read(method, {i: (k, *arguments) for i, (k,) in parts if len(k)})
 
-    def _ask_for_rows(self, batch: RoutedBatch, missing: str, tell_found: bool) -> Round:
-        return self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
+    def _fetch(self, keys: Array, missing: str, found: Array | None = None) -> Fetched:
+        batch, tell_found = self._batch(keys), needs_found(missing, found)
+        calls = self._ask(batch, "read", "init" if missing == "init" else "zeros", tell_found)
+        answers = dict(zip(calls.shards, checked(calls), strict=True))
+        rows, flags = (
+            [answers.get(i, {}).get(name) for i in self.session.shards]
+            for name in ("rows", "found")
+        )
+        return Fetched(batch, self.config.layout, rows, flags if tell_found else None)
 
     def _assemble(self, batch: RoutedBatch, calls: Round, out: Chunk) -> Chunk:
         """Fill columns, which have an entry for each key, from the shards' answers."""
@@ -193,26 +199,7 @@ class ShardedBackend:
             return self.session.in_background(partial(self._read, keys.copy(), missing, None, None))
 
     def _read(self, keys: Array, missing: str, out: Array | None, found: Array | None) -> Array:
-        layout, batch = self.config.layout, self._batch(keys)
-        tell_found = missing in ("keep", "error") or found is not None
-        calls = self._ask_for_rows(batch, missing, tell_found)
-        rows = out
-        if rows is None or missing == "keep":
-            rows = kernels.empty(keys.shape + layout.shape, layout.read_dtype)
-        flat, present = rows.reshape(keys.size, layout.width), np.empty(keys.size, bool)
-        self._assemble(batch, calls, {"rows": flat, **({"found": present} if tell_found else {})})
-        if not tell_found:
-            return rows
-        if found is not None:
-            found[...] = present.reshape(found.shape)
-        if layout.padding_key is not None:
-            present |= batch.keys == layout.padding_key
-        if missing == "error" and not present.all():
-            raise absent_error(batch.keys[~present].tolist())
-        if missing == "keep" and out is not None:
-            np.copyto(out.reshape(flat.shape), flat, where=present[:, None])
-            return out
-        return rows
+        return self._fetch(keys, missing, found).read(keys.shape, missing, out, found)
 
     def pool(
         self,
@@ -223,34 +210,12 @@ class ShardedBackend:
         missing: str,
         winners: Array | None = None,
     ) -> Array:
-        # Sums by shard would round differently, so the batch's rows are pooled here, in its order.
-        batch, padding_key = self._checked_batch(keys), self.config.layout.padding_key
+        self.routing.check(keys, self.config.layout.padding_key)
         with self.lock.reading:
-            answers = checked(self._ask_for_rows(batch, missing, missing == "error"))
-        places = batch.places.astype(np.int64)
-        if padding_key is not None:
-            places[batch.keys == padding_key] = _PADDING
-        if missing == "error" and answers:
-            found = np.concatenate([answer["found"] for answer in answers])
-            if (absent := ~found[places] & (places != _PADDING)).any():
-                raise absent_error(batch.keys[absent].tolist())
-        with self._numbered([answer["rows"] for answer in answers]) as rows:
+            fetched = self._fetch(keys, missing)
+        with self._spare.borrowed(fetched.layout) as rows:
+            places = fetched.number(rows, missing)
             return rows.pool(places, offsets, mode, weights, "zeros", winners)
-
-    @contextmanager
-    def _numbered(self, parts: Sequence[Array]) -> Iterator[Store]:
-        """A local store in which key i has row i of `parts`. A new one costs more than pooling."""
-        try:
-            store = self._spare.pop()
-        except IndexError:
-            layout = replace(self.config.layout, dtype=self.config.layout.read_dtype, counted=False)
-            store = CPU.new_store(replace(layout, padding_key=_PADDING))
-        if count := sum(map(len, parts)):
-            store.run(store.plan_write(np.arange(len(store), count), None))
-            np.concatenate(parts, out=store.column("values")[:count])
-        yield store
-        if store.nbytes <= _SPARE_BYTES:
-            self._spare.append(store)
 
     def export(self, names: Sequence[str]) -> Chunk:
         with self.frozen:
@@ -407,11 +372,11 @@ class ShardedBackend:
 
     def _reopen(self, snapshot: Snapshot) -> None:
         """Become an empty table with the snapshot's settings and counters, on the same shards."""
-        config = replace(snapshot.config, **self.session.actors.spec.tiers)
-        make = partial(ShardRows, config, snapshot.counters, self.routing)
-        parts, shards = snapshot.part_counters, self.session.shards
-        tallies = [parts[i].tallies() if len(parts) == len(shards) else None for i in shards]
-        self.session.open([partial(make, i, tallies[i]) for i in shards], snapshot.config.missing)
+        make = partial(
+            ShardRows, replace(snapshot, sections={}), self.session.actors.spec.tiers, self.routing
+        )
+        makers = [partial(make, shard) for shard in self.session.shards]
+        self.session.open(makers, snapshot.config.missing)
 
     def restore(self, *snapshots: Snapshot, **settings: Any) -> Outcome:
         """If it stops halfway, the rows are dropped: there is no room for two tables."""
@@ -438,9 +403,8 @@ class ShardedBackend:
 
     def _put(self, store: str, chunk: Chunk) -> None:
         self.routing.check(chunk["keys"], None)
-        owners = self.routing.owners(chunk["keys"])
-        masks = (owners == shard for shard in self.session.shards)
-        parts = [(store, {name: rows[at] for name, rows in chunk.items()}) for at in masks]
+        positions = self.routing.positions(chunk["keys"])
+        parts = [(store, {name: rows[at] for name, rows in chunk.items()}) for at in positions]
         self.session.write("put", parts, leased=True)
 
     def sibling(self, device: str) -> Self:

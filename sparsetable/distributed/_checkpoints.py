@@ -7,12 +7,12 @@ from typing import Any, cast
 from sparsetable._backend.config import Settings, TableConfig
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.routing import Routing
+from sparsetable._checkpoint import parts
 from sparsetable._checkpoint.history import History, Written
 from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save
 from sparsetable._checkpoint.reading import Files, settings_of
 from sparsetable._checkpoint.saving import Lineage, Order
 from sparsetable._checkpoint.writing import stored_settings
-from sparsetable._store.base import Array
 from sparsetable.distributed._backend import ShardedBackend
 from sparsetable.distributed._rows import ShardRows
 from sparsetable.distributed._session import Session
@@ -40,8 +40,8 @@ class ShardedHistory(History):
         if not all(session.read_all("has_delta", order)):
             order = replace(order, since=None)
         table = session.settings()
-        parts = session.read_all("save", order)
-        return Written(stored_settings(table, order), parts, order.since is not None)
+        own = session.read_all("save", order)
+        return Written(stored_settings(table, order), own, order.since is not None)
 
     def _saved(self, backend: Backend, order: Order) -> None:
         _session_of(backend).read_all("saved", order, self.metadata)
@@ -72,9 +72,9 @@ def config_of(manifest: Manifest) -> TableConfig:
 
 def saved_routing(manifest: Manifest) -> dict[str, Any]:
     """The constructor's arguments for shards like those that made the newest save."""
-    parts = manifest.saves[-1].parts
-    routing = (parts[0].notes or {}).get("routing", {})
-    return {"shards": len(parts), "height_sections": routing.get("height_sections")}
+    newest = manifest.saves[-1].parts
+    routing = (newest[0].notes or {}).get("routing", {})
+    return {"shards": len(newest), "height_sections": routing.get("height_sections")}
 
 
 def read_into_shards(backend: ShardedBackend, manifest: Manifest, verify: bool) -> None:
@@ -90,46 +90,25 @@ def read_into_shards(backend: ShardedBackend, manifest: Manifest, verify: bool) 
     session.open([partial(read, i) for i in session.shards], config.missing)
 
 
-def _same_routing(saves: list[Save], routing: Routing) -> bool:
-    notes = (part.notes or {} for save in saves for part in save.parts)
-    return all(each.get("routing") == routing.description() for each in notes)
-
-
 # ---- These run on the shards.
 
 
-def _files_of(manifest: Manifest, routing: Routing, shard: int, label: str) -> Files:
-    """Each part is read by one shard: by the one that wrote it, if the routing is the same."""
-    saves = [Save(save.id, save.parts[shard :: routing.shards]) for save in manifest.saves]
-    return Files(manifest, [save for save in saves if save.parts], label)
-
-
 def _verify(manifest: Manifest, routing: Routing, shard: int) -> None:
-    with _files_of(manifest, routing, shard, "verifying") as files:
+    with Files(manifest, parts.share_of(manifest, routing, shard), "verifying") as files:
         for section in (s for snapshot in files.snapshots() for s in snapshot.sections.values()):
             section.erased()
             for chunk in section.chunks(section.names):
                 routing.check(chunk["keys"], None)
 
 
-def _read(manifest: Manifest, routing: Routing, tiers: dict[str, Any], shard: int) -> ShardRows:
-    def keep(keys: Array) -> Array:
-        routing.check(keys, None)
-        return routing.owners(keys) == shard
-
-    newest = manifest.saves[-1]
-    tallies = newest.parts[shard].notes["counters"] if _same_routing([newest], routing) else None
-    config, counters = settings_of(manifest)
-    rows = ShardRows(replace(config, **tiers), counters, routing, shard, tallies)
-    own = rows.settings()
-    if _same_routing(manifest.saves, routing):
-        files = _files_of(manifest, routing, shard, "loading")
-        snapshots = files.snapshots()
-    else:
-        files = Files(manifest, manifest.saves, "loading")
-        snapshots = [own, *(snapshot.where(keep) for snapshot in files.snapshots())]
-    with files:
-        rows.backend.restore(*snapshots, replace(own, is_delta=True))
+def _read(manifest: Manifest, routing: Routing, tiers: Settings, shard: int) -> ShardRows:
+    with parts.files_for(manifest, routing, shard) as files:
+        snapshots = parts.snapshots_of(files, manifest, routing)
+        rows = ShardRows(snapshots[-1], tiers, routing, shard)
+        if parts.has_routing(manifest.saves, routing):  # then they are read straight into place
+            rows.backend.restore(*snapshots, replace(rows.settings(), is_delta=True))
+        else:
+            rows.backend.restore(*routing.shard_of(snapshots, shard))
     rows.backend.mark(manifest.id, manifest.state)
     rows.inherit({manifest.id}, manifest.metadata)
     return rows

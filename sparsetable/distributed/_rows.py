@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from sparsetable._backend.config import Counters, TableConfig
 from sparsetable._backend.interface import Outcome
 from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.routing import Routing
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.history import fingerprint
-from sparsetable._checkpoint.manifest import CheckpointError, Part
+from sparsetable._checkpoint.manifest import Part
+from sparsetable._checkpoint.parts import write_own
 from sparsetable._checkpoint.saving import Lineage, Order
-from sparsetable._checkpoint.writing import write_part
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Chunk, Gradient
 from sparsetable.distributed._messages import Magnitudes, Reply, Size
@@ -25,29 +24,15 @@ class ShardRows:
     """A handle can call its methods and its backend's, and has checked their arguments."""
 
     def __init__(
-        self,
-        config: TableConfig,
-        counters: Counters,
-        routing: Routing,
-        number: int,
-        tallies: dict[str, Any] | None = None,
+        self, table: Snapshot, tiers: dict[str, Any], routing: Routing, number: int
     ) -> None:
-        """`config` and `counters` are the whole table's.
-
-        LFU ages each shard by its own writes. So one that takes over from a shard with the same
-        keys is given that one's `tallies`, and any other takes an equal part of the table's.
-        """
+        """An empty shard of `table`, with its part of the table's `cache_rows`."""
         self.routing, self.number = routing, number
-        cache_rows = config.cache_rows and max(routing.portion(config.cache_rows, number), 1)
-        config = replace(config, max_rows=self._portion(config.max_rows), cache_rows=cache_rows)
-        self.backend = LocalBackend(config, CPU)
-        if tallies is None:
-            tallies = {name: routing.portion(n, number) for name, n in counters.tallies().items()}
-        self.backend.counters = counters._replace(**tallies)
+        empty, cached = routing.empty_shard(table, number), tiers["cache_rows"]
+        tiers = tiers | {"cache_rows": cached and max(routing.portion(cached, number), 1)}
+        self.backend = LocalBackend(replace(empty.config, **tiers), CPU)
+        self.backend.counters = empty.counters
         self._lineage, self._metadata = Lineage(), None
-
-    def _portion(self, rows: int | None) -> int | None:
-        return rows and self.routing.portion(rows, self.number)
 
     def call(self, method: str, arguments: Sequence[Any]) -> Any:
         """One of the methods below, or else the backend's."""
@@ -97,19 +82,11 @@ class ShardRows:
         return fingerprint(self.backend)
 
     def has_delta(self, order: Order) -> bool:
-        return all(
-            log.knows(order.since) for log in self.backend.stores.named(order.state).values()
-        )
+        return self.backend.knows(order.since, order.state)
 
     def save(self, order: Order) -> Part:
-        if not order.folder.exists():
-            raise CheckpointError(
-                f"shard {self.number} does not see {order.folder}, so nothing was saved. "
-                "Save to a file system that all the machines share."
-            )
         snapshot = self.backend.snapshot(order.since, order.state)
-        notes = {"routing": self.routing.description(), "counters": snapshot.counters.tallies()}
-        part = write_part(snapshot, order, self.number, notes=notes, index=self.routing.shards == 1)
+        part = write_own(snapshot, order, self.routing, self.number)
         self.backend.mark(order.id, order.state, order.replaces)
         return part
 
@@ -141,7 +118,9 @@ class ShardRows:
 
     def configure(self, settings: dict[str, Any]) -> Outcome:
         if "max_rows" in settings:
-            settings = {**settings, "max_rows": self._portion(settings["max_rows"])}
+            settings = settings | {
+                "max_rows": self.routing.limit(settings["max_rows"], self.number)
+            }
         return self.backend.configure(**settings)
 
     def put(self, store: str, chunk: Chunk) -> None:

@@ -16,6 +16,7 @@ import ray
 from sparsetable._backend.config import Counters, as_tiers, to_settings
 from sparsetable._backend.conversion import local_copy
 from sparsetable._backend.interface import Backend
+from sparsetable._backend.routing import as_max_rows
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.history import History
@@ -28,7 +29,6 @@ from sparsetable.distributed import _checkpoints, _cluster
 from sparsetable.distributed._actors import Actors, Spec
 from sparsetable.distributed._arguments import (
     as_list,
-    as_max_rows,
     as_text,
     as_timeout,
     as_trainer_id,

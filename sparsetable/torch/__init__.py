@@ -14,6 +14,7 @@ from sparsetable.torch.collection import EmbeddingBagCollection
 from sparsetable.torch.freezing import freeze
 from sparsetable.torch.modules import Embedding, EmbeddingBag
 from sparsetable.torch.optimizer import SparseOptimizer
+from sparsetable.torch.sharding import shard
 
 __all__ = [
     "Embedding",
@@ -24,6 +25,7 @@ __all__ = [
     "freeze",
     "load",
     "save",
+    "shard",
 ]
 
 _following.install_hooks()

@@ -26,6 +26,7 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch import _private
 from sparsetable.torch._bridge import active, to_tensor, uncompiled
 from sparsetable.torch._lineage import Lineage, refuse_average
+from sparsetable.torch._owners import averaged, is_divided
 from sparsetable.torch._pending import Pending, State
 from sparsetable.torch._training import RuleSource, Training
 
@@ -171,6 +172,8 @@ class Anchor(nn.Parameter):
         # The compiler copies an input's gradient, which it expects to have the input's shape.
         if pending is None or pending.state is State.HIDDEN or _private.is_compiler_asking():
             return None
+        if not pending.is_averaged and is_divided(self):
+            pending = self.pending = averaged(self.table._backend, pending)
         if pending.view is None:
             rows = pending.summed().rows
             with torch.inference_mode(False):  # it may be changed after that mode has ended

@@ -4,6 +4,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
+from sparsetable._backend.interface import Backend
 from sparsetable._store.base import Array, Device, Gradient
 from sparsetable.torch._bridge import active
 
@@ -32,6 +33,29 @@ class Pending:
     def __init__(self, device: Device, term: Gradient) -> None:
         self.device, self._terms = device, [term]
 
+    @classmethod
+    def averaged(cls, device: Device, shares: Gradient) -> "Pending":
+        """From every rank's `share`."""
+        pending = cls(device, shares)
+        pending.averaged_counts, pending.is_averaged = pending.summed().counts, True
+        return pending
+
+    def to_send(self, rank: int) -> Gradient:
+        """The sum, with the counts that this rank adds to the others'."""
+        own = self.summed()
+        if not rank or self.averaged_counts is None:
+            return own
+        counts: Array = own.counts
+        with active(self.device):
+            counts = counts.copy()  # every rank has the first ones, and rank 0 alone sends them
+            counts[: len(self.averaged_counts)] -= self.averaged_counts
+        return own._replace(counts=counts)
+
+    def share(self, rank: int, ranks: int) -> Gradient:
+        """This rank's terms of the average over some. The device must be active."""
+        own = self.to_send(rank)
+        return own._replace(rows=own.rows / ranks)
+
     def add(self, term: Gradient) -> None:
         self.state, self.view = State.OPEN, None
         self.is_summed = self.is_averaged = self.is_unscaled = False
@@ -58,3 +82,9 @@ class Pending:
             return self._terms[0]
         with active(self.device):
             return Gradient.concatenate(self._terms, self.device)
+
+
+def no_gradient(backend: Backend) -> Gradient:
+    xp, layout = backend.device.xp, backend.config.layout
+    keys = xp.empty(0, "int64")
+    return Gradient(keys, xp.empty((0, layout.width), layout.read_dtype), counts=keys)

@@ -10,13 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from sparsetable._backend.collective import CollectiveBackend
 from sparsetable._backend.interface import Backend
-from sparsetable._store.base import Array, Gradient
+from sparsetable._store.base import Gradient
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch import _private, _state
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._bridge import active, to_tensor, uncompiled
-from sparsetable.torch._pending import Pending
+from sparsetable.torch._owners import Owners, give_gradient, is_divided
+from sparsetable.torch._pending import Pending, no_gradient
 
 _BROADCAST_ELEMENTS = 1 << 24  # at a time, since torch keeps the GPU memory that they pass through
 # Kept apart from the models, so that they still pickle.
@@ -54,8 +56,12 @@ class Replicas:
         """The one that the process group is for, as collectives want."""
         return self.anchors[0].device
 
+    def _copied(self) -> list[Anchor]:
+        """Those whose tables are not divided among the ranks."""
+        return [anchor for anchor in self.anchors if not is_divided(anchor)]
+
     def _tables(self) -> list[EmbeddingTable]:
-        return list({id(anchor.table): anchor.table for anchor in self.anchors}.values())
+        return list({id(anchor.table): anchor.table for anchor in self._copied()}.values())
 
     def _any_rank(self, is_so: bool) -> bool:
         ranks = torch.tensor([int(is_so)], device=self._device)
@@ -114,35 +120,31 @@ class Replicas:
     def _average(self) -> None:
         for anchor in self.anchors:
             anchor.run_hooks()
-        sizes = [-1 if a.pending is None else len(a.pending.summed().keys) for a in self.anchors]
+        sizes = list(map(_keys_to_send, self.anchors))
         own = torch.tensor(sizes, device="cpu")
         all_sizes = torch.stack(self._gather(own, [len(sizes)] * self.size)).T.tolist()
         for anchor, each in zip(self.anchors, all_sizes, strict=True):
-            if max(each) >= 0:
+            if max(each) >= 0 and is_divided(anchor):
+                give_gradient(anchor)  # so that all ranks take part if it is read
+            elif max(each) >= 0:
                 with active(anchor.table._backend.device):
                     anchor.pending = self._averaged(anchor, [max(size, 0) for size in each])
 
     def catch_up(self) -> None:
         """Average what came under no_sync, or by a way round the wrapper, on any rank."""
-        pendings = [anchor.pending for anchor in self.anchors]
+        pendings = [anchor.pending for anchor in self._copied()]
         is_behind = any(each is not None and not each.is_averaged for each in pendings)
-        if self.is_training and self._any_rank(is_behind):
+        if self.is_training and pendings and self._any_rank(is_behind):
             self._average()
 
     def _averaged(self, anchor: Anchor, sizes: list[int]) -> Pending:
         backend, pending = anchor.table._backend, anchor.pending
-        own = no_gradient(backend) if pending is None else pending.summed()
-        counts: Array = own.counts
-        if self.rank and pending is not None and pending.averaged_counts is not None:
-            counts = counts.copy()  # every rank has those, and rank 0 alone sends them again
-            counts[: len(pending.averaged_counts)] -= pending.averaged_counts
+        own = no_gradient(backend) if pending is None else pending.share(self.rank, self.size)
         keys, rows, counts = (
             backend.device.asarray(torch.cat(self._gather(to_tensor(column), sizes)))
-            for column in (own.keys, own.rows / self.size, counts)
+            for column in (own.keys, own.rows, own.counts)
         )
-        averaged = Pending(backend.device, Gradient(keys, rows, counts=counts))
-        averaged.averaged_counts, averaged.is_averaged = averaged.summed().counts, True
-        return averaged
+        return Pending.averaged(backend.device, Gradient(keys, rows, counts=counts))
 
     def _gather(self, own: Tensor, sizes: list[int]) -> list[Tensor]:
         """Every rank's tensor. Collectives want equal lengths, so the shorter ones are padded."""
@@ -162,10 +164,11 @@ class Replicas:
             dist.barrier(self.group)
 
 
-def no_gradient(backend: Backend) -> Gradient:
-    xp, layout = backend.device.xp, backend.config.layout
-    keys = xp.empty(0, "int64")
-    return Gradient(keys, xp.empty((0, layout.width), layout.read_dtype), counts=keys)
+def _keys_to_send(anchor: Anchor) -> int:
+    """-1 if it has no gradient."""
+    if anchor.pending is None:
+        return -1
+    return 0 if is_divided(anchor) else len(anchor.pending.summed().keys)
 
 
 def replicas_of(model: DistributedDataParallel) -> Replicas:
@@ -197,14 +200,16 @@ def _after_forward(model: DistributedDataParallel, _: Any, output: Any) -> None:
                 tensor.register_hook(replicas.on_backward)  # type: ignore[no-untyped-call]
 
 
-def catch_up(anchors: list[Anchor]) -> list[Replicas]:
-    """Make these gradients equal on all ranks. Returns the replicas that step together."""
-    found = []
+def catch_up(anchors: list[Anchor]) -> list[Any]:
+    """Make the ranks agree on these gradients. Returns the `Replicas` and `Owners` that step."""
+    found, divided = [], []
     for anchor in anchors:
+        if type(anchor.table._backend) is CollectiveBackend:
+            divided.append(anchor)
         replicas, pending = anchor.replicas, anchor.pending
         if replicas is None or replicas in found or replicas.group is None:
             continue
         if replicas.is_training or (pending is not None and pending.is_averaged):
             replicas.catch_up()
             found.append(replicas)
-    return found
+    return [*found, *Owners.of(divided)] if divided else found

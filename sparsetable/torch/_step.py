@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 from sparsetable._backend.interface import Backend, Outcome
-from sparsetable._backend.joint import JointStep, Request, commit_all, prepare_all
+from sparsetable._backend.joint import JointStep, Request, commit_all
 from sparsetable._checks import reworded
 from sparsetable._store import CPU
 from sparsetable._store.base import Gradient
@@ -13,8 +13,9 @@ from sparsetable._store.signals import uninterrupted
 from sparsetable.optim import Optimizer
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._bridge import active
-from sparsetable.torch._pending import State
-from sparsetable.torch._replicas import Replicas, no_gradient
+from sparsetable.torch._owners import prepare_on
+from sparsetable.torch._pending import State, no_gradient
+from sparsetable.torch._replicas import Replicas
 
 
 class Update(NamedTuple):
@@ -49,7 +50,7 @@ def take_step(
     try:
         with _on_torchs_streams(backends):
             is_alone = len(updates) == 1 and dense is None and not ranks
-            step = None if is_alone else prepare_all(request)
+            step = None if is_alone else prepare_on(ranks, updates, request)
             with uninterrupted():  # a checkpoint that is saved on Ctrl-C is then of one step
                 if step is None:  # its update is a check of its own
                     if (outcome := _update(updates[0], gradients[0])).evicted is not None:

@@ -1,29 +1,36 @@
 """One checkpoint of a model, its optimizer and its tables."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from sparsetable._checkpoint import bundle
+from sparsetable._backend.collective import CollectiveBackend
+from sparsetable._backend.interface import Backend
+from sparsetable._backend.ranks import Call, Ranks
+from sparsetable._backend.snapshot import Snapshot
+from sparsetable._checkpoint import bundle, parts
 from sparsetable._checkpoint.folder import Folder, PathLike
+from sparsetable._checkpoint.history import Written
 from sparsetable._checkpoint.manifest import CheckpointError, Manifest
 from sparsetable._checkpoint.reading import Files, settings_of, with_newest
-from sparsetable._checkpoint.saving import Lineage
+from sparsetable._checkpoint.saving import Lineage, Order
 from sparsetable._checks import instance_of
 from sparsetable._store.signals import uninterrupted
 from sparsetable.torch import _state, _state_dicts
 from sparsetable.torch._anchor import Anchor
+from sparsetable.torch._rank_saves import Led, Together
 from sparsetable.torch._training import RuleSource
 from sparsetable.torch._wrappers import layers_of, unwrapped
+from sparsetable.torch.sharding import ranks_of
 
 _KIND = "torch.nn.Module"
 _LINEAGES = WeakKeyDictionary[nn.Module, Lineage]()
@@ -41,7 +48,8 @@ def save(
     """Write the dense state and all tables as one checkpoint, without copying a table.
 
     Whenever a save stops, the folder opens as the old state or as the new one. If `model` is
-    wrapped in DistributedDataParallel, every rank must call this, and rank 0 writes.
+    wrapped in DistributedDataParallel, every rank must call this, and rank 0 writes. After `shard`
+    too, and then each rank writes its own rows.
 
     Args:
         path: a folder, which is made if need be.
@@ -61,46 +69,67 @@ def save(
             states["optimizer"] = _without_numpy(optimizer.state_dict())
         return {name: _to_bytes(state) for name, state in states.items()}
 
-    def write() -> None:
-        anchors = _anchors_of(inner)
+    anchors = _anchors_of(inner)
+    divided = _divided(anchors)
+
+    def write(led: Sequence[Led] = ()) -> None:
+        backends: dict[str, Any] = {name: a.table._backend for name, a in anchors.items()}
+        backends |= zip(divided, led, strict=True)
         for anchor in anchors.values():
             anchor.check()
         lent = [name for name, a in anchors.items() if a.training.source is RuleSource.TORCH]
-        tables = {name: (a.table._backend, a.table.metadata) for name, a in anchors.items()}
+        tables = {name: (backends[name], a.table.metadata) for name, a in anchors.items()}
         settings = {"kind": _KIND, "follow_torch": lent}
-        contents = bundle.Contents(settings, metadata, tables, attachments)
+        contents = bundle.Contents(settings, metadata, tables, attachments, write=write_table)
         lineage = _LINEAGES.setdefault(inner, Lineage())
         bundle.save(
             Folder.at(path), lineage, contents, incremental=incremental, overwrite=overwrite
         )
 
-    _on_all(ranks, write if _is_first(ranks) else lambda: None)
+    def write_table(backend: Any, since: str | None, order: Order, number: int, _: bool) -> Written:
+        if isinstance(backend, Led):
+            return backend.write_parts(since, order, number)
+        return bundle.write_table(backend, since, order, number * (ranks.size if ranks else 1))
+
+    if ranks is None:
+        write()
+    elif divided:
+        Together(list(divided.values())).run(write)
+    else:
+        ranks.agree(Call.SAVE, 0, lambda: None if ranks.rank else write())
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -> Any:
     """Fill `model`, its tables and `optimizer` from what `save` wrote, and return the metadata.
 
     A checkpoint that is damaged, or is of another model, raises CheckpointError and changes
-    nothing. If `model` is wrapped in DistributedDataParallel, every rank must call this.
+    nothing. If `model` is wrapped in DistributedDataParallel, or was given to `shard`, every rank
+    must call this.
     """
     inner, ranks = unwrapped(instance_of("model", model, nn.Module)), _ranks_of(model)
-    found: list[Manifest] = []
+    folder, check = Folder.at(path), partial(_checked, inner, optimizer)
+    if ranks is None:
+        manifest = with_newest(folder, lambda each: _fill(inner, optimizer, True, check(each)))
+    else:  # no rank changes anything until all have checked
+        stored = ranks.agree(Call.LOAD, 0, lambda: with_newest(folder, check))
+        if len(set(ranks.gather(Call.LOAD, 0, lambda: stored.manifest.id))) > 1:
+            raise CheckpointError(
+                f"the ranks found different checkpoints at {path}. They must see one folder, "
+                "which nothing else saves to meanwhile."
+            )
+        is_first = ranks.rank == 0
+        manifest = ranks.agree(Call.LOAD, 0, lambda: _fill(inner, optimizer, is_first, stored))
+    _LINEAGES.setdefault(inner, Lineage()).origins.add(manifest.id)
+    return manifest.metadata
 
-    def read() -> str:
-        fill = partial(_fill, inner, optimizer, _is_first(ranks))
-        found.append(with_newest(Folder.at(path), fill))
-        return found[0].id
 
-    if len(set(_on_all(ranks, read))) > 1:
-        raise CheckpointError(
-            f"the ranks found different checkpoints at {path}. They must see one folder, which "
-            "nothing else saves to meanwhile."
-        )
-    _LINEAGES.setdefault(inner, Lineage()).origins.add(found[0].id)
-    return found[0].metadata
+class _Stored(NamedTuple):
+    manifest: Manifest
+    dense: dict[str, Any]
+    optimizer: Any
 
 
-def _fill(model: nn.Module, optimizer: Any, is_first: bool, manifest: Manifest) -> Manifest:
+def _checked(model: nn.Module, optimizer: Any, manifest: Manifest) -> _Stored:
     if manifest.settings.get("kind") != _KIND:
         raise CheckpointError(
             f"{manifest.path} holds no model. Open it with sparsetable.load, and give a layer that "
@@ -110,9 +139,30 @@ def _fill(model: nn.Module, optimizer: Any, is_first: bool, manifest: Manifest) 
         raise CheckpointError(f"{manifest.path} holds no optimizer; load only the model.")
     anchors, dense = _anchors_of(model), _from_bytes(bundle.read_attachment(manifest, "model"))
     _require_fit(model, anchors, manifest, dense)
-    for stored in manifest.tables.values():
-        bundle.verify(stored)  # since a table that has been filled cannot be put back
+    divided = _divided(anchors)
+    for name, stored in manifest.tables.items():  # a table that has been filled cannot be put back
+        if (part := divided.get(name)) is None:
+            bundle.verify(stored)
+        else:
+            share = parts.share_of(stored, part.routing, part.ranks.rank)
+            with Files(stored, share, "verifying") as files:
+                files.check()
     state = optimizer and _from_bytes(bundle.read_attachment(manifest, "optimizer"))
+    return _Stored(manifest, dense, state)
+
+
+@contextmanager
+def _snapshots(stored: Manifest, backend: Backend) -> Iterator[list[Snapshot]]:
+    if isinstance(backend, CollectiveBackend):
+        with parts.files_for(stored, backend.routing, backend.ranks.rank) as files:
+            yield parts.snapshots_of(files, stored, backend.routing)
+    else:
+        with Files(stored, stored.saves, "loading") as files:
+            yield files.snapshots()
+
+
+def _fill(model: nn.Module, optimizer: Any, is_first: bool, checked: _Stored) -> Manifest:
+    (manifest, dense, state), anchors = checked, _anchors_of(model)
     with uninterrupted():
         if optimizer is not None:
             optimizer.load_state_dict(state)  # first, since it checks for itself
@@ -122,8 +172,8 @@ def _fill(model: nn.Module, optimizer: Any, is_first: bool, manifest: Manifest) 
             table, stored = anchor.table, manifest.tables[name]
             had_rule = table.optimizer is not None
             if is_first or not table._backend.is_shared:
-                with Files(stored, stored.saves, "loading") as files:
-                    if _state.restore(table, files.snapshots(), stored.metadata):
+                with _snapshots(stored, table._backend) as snapshots:
+                    if _state.restore(table, snapshots, stored.metadata):
                         bundle.note_load(manifest, name, table._backend)
             _state_dicts.note_load(
                 anchor, not had_rule and name in manifest.settings["follow_torch"]
@@ -181,28 +231,15 @@ def _without_numpy(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _ranks_of(model: nn.Module) -> Any:
-    """The process group of its DistributedDataParallel, or None."""
+def _divided(anchors: dict[str, Anchor]) -> dict[str, CollectiveBackend]:
+    backends = {name: anchor.table._backend for name, anchor in anchors.items()}
+    return {name: each for name, each in backends.items() if isinstance(each, CollectiveBackend)}
+
+
+def _ranks_of(model: nn.Module) -> Ranks | None:
+    """Those that its tables are divided among, or else those of its DistributedDataParallel."""
+    found = {each.ranks for each in _divided(_anchors_of(model)).values()}
+    if len(found) > 1:
+        raise ValueError("the model's tables are on different groups; save each group's part apart")
     wrappers = (each for each in model.modules() if isinstance(each, DistributedDataParallel))
-    return next((wrapper.process_group for wrapper in wrappers), None)
-
-
-def _is_first(ranks: Any) -> bool:
-    return ranks is None or ranks.rank() == 0
-
-
-def _on_all(ranks: Any, action: Callable[[], Any]) -> list[Any]:
-    """Each rank's result. If one raises they all do, so that none is left waiting."""
-    if ranks is None:
-        return [action()]
-    outcomes: list[Any] = [None] * ranks.size()
-    try:
-        own = action(), None
-    except Exception as error:
-        dist.all_gather_object(outcomes, (None, repr(error)), ranks)
-        raise
-    dist.all_gather_object(outcomes, own, ranks)
-    for rank, (_, failure) in enumerate(outcomes):
-        if failure is not None:
-            raise CheckpointError(f"rank {rank} failed with {failure}")
-    return [result for result, _ in outcomes]
+    return found.pop() if found else next((ranks_of(w.process_group) for w in wrappers), None)

@@ -13,13 +13,16 @@ from sparsetable._store.base import Gradient
 from sparsetable.torch import (
     Embedding,
     EmbeddingBag,
+    EmbeddingBagCollection,
     SparseOptimizer,
     _bridge,
     _functions,
     load,
     save,
+    shard,
 )
-from tests.gpu.devices import has_gpu
+from tests.gpu.devices import has_gpu, to_host
+from tests.pytorch.ranks import as_one_rank
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch with a GPU")
 
@@ -151,3 +154,25 @@ def test_a_table_takes_cuda_tensors_without_a_copy():
     out = torch.empty_like(rows)
     assert table.get(keys, out=out) is out
     assert_close(out, rows)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_table_that_is_divided_among_ranks_trains_as_on_the_cpu(gpu, tensors_on, clips):
+    def trained(device, prepare):
+        settings = {"optimizer": st.optim.Adagrad(0.1), "seed": 1, "padding_key": 3}
+        table, keys = st.EmbeddingTable(4, device=device, **settings), torch.arange(12).view(4, 3)
+        table.set([5, 6], 1)
+        many = EmbeddingBagCollection({"a": table}, {"a": "a", "b": st.Feature("a", "max")})
+        layers = [many, Embedding(table=table), EmbeddingBag(table=table, mode="max")]
+        optimizer = SparseOptimizer(model := prepare(nn.ModuleList(layers)))
+        for _ in range(2):
+            inputs = zip(layers, [{"a": keys, "b": keys + 5}, keys, keys], strict=True)
+            sum((layer(given) - 1).square().sum() for layer, given in inputs).backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+        table.update([1, 1], [[1] * 4] * 2)
+        return to_host([table.get(range(20), default=7), table.state(range(20))["sum"]])
+
+    with as_one_rank():
+        assert_close(trained(gpu.name, shard), trained("cpu", lambda model: model))

@@ -6,6 +6,7 @@ and those come before it in this list. Imports from elsewhere are all in the pre
 
 include "prelude.pxi"
 include "arrays.pxi"
+include "message.pxi"
 
 # One row: its element types, copying and arithmetic.
 include "rows/codes.pxi"

@@ -6,15 +6,116 @@
 # Uses: arrays, rows/row, rows/magnitude, index/buckets, grouping/group, grouping/sum
 
 
+cdef inline uint16_t owner_of(int64_t key, uint32_t shards) noexcept nogil:
+    """Evenly whatever pattern the keys have. Checkpoints depend on this hash."""
+    return scale_hash(mix(key + 0x2545F4914F6CDD1DULL), shards)
+
+
 def hashed_owners(cnp.ndarray keys not None, uint32_t shards):
-    """Each key's shard, evenly whatever pattern the keys have. Checkpoints depend on this hash."""
     cdef cnp.ndarray result = new_like(keys, (), np.dtype(np.uint16))
     cdef const int64_t* key = integers_of(keys)
     cdef uint16_t* owners = <uint16_t*>data_of(result)
     cdef Py_ssize_t i
     for i in range(cnp.PyArray_SIZE(keys)):
-        owners[i] = scale_hash(mix(key[i] + 0x2545F4914F6CDD1DULL), shards)
+        owners[i] = owner_of(key[i], shards)
     return result
+
+
+cdef cnp.ndarray sort_by_owner(const int64_t* keys, Py_ssize_t n, uint32_t shards, int64_t* places):
+    """Give each key its place in a stable sort by hashed owner. Returns where each shard's end."""
+    cdef cnp.ndarray result = new_rows(shards + 1, (), INT64)
+    cdef int64_t* ends = integers_of(result)
+    cdef Py_ssize_t i, owner
+    memset(ends, 0, 8 * (shards + 1))
+    for i in range(n):
+        places[i] = owner_of(keys[i], shards)
+    for i in range(n):
+        ends[places[i] + 1] += 1
+    for i in range(shards):
+        ends[i + 1] += ends[i]
+    for i in range(n):
+        owner = places[i]
+        places[i] = ends[owner]
+        ends[owner] += 1
+    return result
+
+
+cdef list by_shard(cnp.ndarray array, cnp.ndarray ends):
+    """np.split(array, ends), for a new array of one or two axes."""
+    cdef Py_ssize_t p, start = 0, stop
+    cdef Py_ssize_t width = cnp.PyArray_DIM(array, 1) if cnp.PyArray_NDIM(array) > 1 else -1
+    cdef list parts = []
+    for p in range(cnp.PyArray_SIZE(ends) - 1):
+        stop, dtype = integers_of(ends)[p], (<object>array).dtype
+        parts.append(view_of(array, row_at(matrix_of(array), start), stop - start, width, dtype))
+        start = stop
+    return parts
+
+
+def number_by_owner(cnp.ndarray keys not None, uint32_t shards, cnp.ndarray places not None):
+    """Each shard's distinct keys. `places` gets each key's place among those of all shards.
+
+    Only the distinct keys are divided, so this is quicker than `group_by_owner`.
+    """
+    cdef Py_ssize_t i, groups, n = cnp.PyArray_SIZE(keys), size = hash_table_size(n)
+    if n > MAX_BATCH:
+        raise ValueError(f"one call sends at most {MAX_BATCH:,} keys, got {n:,}; split them")
+    cdef Scratch arrays
+    _memory = new_scratch(&arrays, 20 * n + 4 * size + 4 * LINE, 1)
+    cdef uint64_t* hashes = <uint64_t*>bump_allocate(&arrays.data, 8 * n)
+    cdef int64_t* order = <int64_t*>bump_allocate(&arrays.data, 8 * n)
+    cdef uint32_t* group = <uint32_t*>bump_allocate(&arrays.data, 4 * n)
+    cdef uint32_t* seen = <uint32_t*>bump_allocate(&arrays.data, 4 * size)
+    cdef int64_t* key = integers_of(keys)
+    cdef int64_t* place = integers_of(places)
+    cdef uint64_t seed = PROCESS_SEED
+    memset(seen, 0xFF, 4 * size)
+    for i in range(n):
+        hashes[i] = hash_of(seed, key[i])
+    groups = number_groups(hashes, 0, n, seen, size, group)
+    for i in range(groups):
+        hashes[i] = key_of(seed, hashes[i])
+    ends = sort_by_owner(<int64_t*>hashes, groups, shards, order)
+    cdef cnp.ndarray unique = new_rows(groups, (), INT64)
+    key = integers_of(unique)
+    for i in range(groups):
+        key[order[i]] = hashes[i]
+    for i in range(n):
+        place[i] = order[group[i]]
+    return by_shard(unique, ends)
+
+
+cdef void divide_rows(
+    Matrix rows, Py_ssize_t n, Py_ssize_t width, const int64_t* places, real divisor, real* out
+) noexcept nogil:
+    cdef const real* row
+    cdef real* to
+    cdef Py_ssize_t i, j
+    for i in range(n):
+        row, to = <real*>row_at(rows, i), out + places[i] * width
+        for j in range(width):
+            to[j] = row[j] / divisor
+
+
+def terms_by_owner(
+    cnp.ndarray keys not None, cnp.ndarray counts not None, cnp.ndarray rows not None,
+    uint32_t shards, double divisor,
+):
+    """The keys, the counts and `rows / divisor`, each as a list of the shards' parts."""
+    rows = as_matrix(rows)
+    cdef Py_ssize_t i, n = cnp.PyArray_SIZE(keys), width = cnp.PyArray_DIM(rows, 1)
+    cdef cnp.ndarray own_keys = new_rows(n, (), INT64), own_counts = new_rows(n, (), INT64)
+    cdef cnp.ndarray order = new_rows(n, (), INT64), out = new_rows(n, (width,), rows.dtype)
+    cdef int64_t* places = integers_of(order)
+    ends = sort_by_owner(integers_of(keys), n, shards, places)
+    for i in range(n):
+        integers_of(own_keys)[places[i]] = integers_of(keys)[i]
+        integers_of(own_counts)[places[i]] = integers_of(counts)[i]
+    if cnp.PyArray_ITEMSIZE(rows) == 4:
+        divide_rows(matrix_of(rows), n, width, places, <float>divisor, <float*>data_of(out))
+    else:
+        divide_rows(matrix_of(rows), n, width, places, divisor, <double*>data_of(out))
+    return by_shard(own_keys, ends), by_shard(own_counts, ends), by_shard(out, ends)
 
 
 def group_by_owner(cnp.ndarray keys not None, cnp.ndarray owners not None, Py_ssize_t shards):

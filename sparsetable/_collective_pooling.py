@@ -1,0 +1,64 @@
+"""Pooling many features of tables that are divided among ranks, with one exchange for them all."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sparsetable._backend.collective import CollectiveBackend, fetch
+from sparsetable._backend.fetched import numbered
+from sparsetable._backend.interface import Backend
+from sparsetable._pooling import Pooling
+from sparsetable._store.base import Array
+from sparsetable._store.cpu.runtime import kernels
+
+_Features = Sequence[tuple[str, str, int, str]]
+
+
+def new_pooling(features: _Features, backends: list[Backend]) -> Pooling:
+    ranks = {each.ranks if isinstance(each, CollectiveBackend) else None for each in backends}
+    is_collective = len(ranks) == 1 and None not in ranks
+    return (CollectivePooling if is_collective else Pooling)(features, backends)
+
+
+class CollectivePooling(Pooling):
+    """The rows that a batch fetches go into tables of its own, which are pooled as any are."""
+
+    def __init__(self, features: _Features, backends: list[Any]) -> None:
+        super().__init__(features, backends)
+        self._tables, self._rows = backends, [numbered(each.config.layout) for each in backends]
+        self._fetched = Pooling(features, list(self._rows))
+        self._numbered_layout = self._fetched._layout  # noqa: SLF001
+        # Each table's first feature, and then their number.
+        self._firsts = np.searchsorted(self._layout[:, 0], np.arange(len(backends) + 1))
+        self._last: tuple[kernels.Features, kernels.Features] | None = None  # for `winners`
+
+    def _fetch(self, bags: kernels.Features, rules: Sequence[str]) -> kernels.Features:
+        """The same bags, of the numbers that their rows now have in `_fetched`."""
+        keys = bags.keep()
+        starts = np.append(bags.offsets[:, 0], len(keys))[self._firsts].tolist()
+        tables, places = fetch(self._tables, keys, starts, rules)
+        for table, fetched in enumerate(tables):
+            try:
+                fetched.number(self._rows[table], rules[table])  # which marks padding in `places`
+            except LookupError as error:
+                raise self.blame_table(table, error) from None
+        inputs = [(places, np.append(bags.offsets[:, :-1], len(keys)), bags.weights)]
+        blocks = np.arange(len(self.features))
+        return kernels.Features(self._numbered_layout, self.dtype, inputs, blocks, bags.samples)
+
+    def pool(self, bags: kernels.Features, missing: str | None = None) -> Array:
+        own = self._fetch(bags, self.missing if missing is None else [missing] * len(self.missing))
+        self._last = (bags, own) if self._maxima and missing is None else None
+        with self.device.active():
+            return self.device.asarray(self._fetched.pool(own))
+
+    def winners(self, bags: kernels.Features) -> dict[int, Array]:
+        if not self._maxima:
+            return {}
+        if self._last is not None and self._last[0] is bags:
+            own = self._last[1]
+        else:
+            own = self._fetch(bags, ["zeros" if m == "zeros" else "init" for m in self.missing])
+        with self.device.active():
+            return {n: self.device.asarray(a) for n, a in self._fetched.winners(own).items()}
