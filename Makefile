@@ -6,8 +6,8 @@ HEADERS := $(shell find sparsetable -name '*.h')
 DEV := .venv/dev.installed
 ASV := .venv/asv.machine
 
-.PHONY: demo test lint sanitize portable gpu-sanitize wheel-check soak scoreboard bench bench-check \
-	bench-compare bench-history clean
+.PHONY: demo test lint sanitize portable gpu-sanitize wheel-check soak hosts scoreboard bench \
+	bench-check bench-compare bench-history clean
 .PRECIOUS: .venv/%.installed
 
 demo: .venv/examples.installed
@@ -47,6 +47,10 @@ wheel-check: $(DEV)
 
 soak: $(DEV)
 	$(BIN)/python -m tests.soak $(ARGS)
+
+# Needs root, for network namespaces.
+hosts: $(DEV)
+	$(BIN)/python -m tests.hosts $(ARGS)
 
 scoreboard: .venv/torchrec .venv/tfra
 	TFRA_PYTHON=.venv/tfra/bin/python $(BIN)/python -m scoreboard $(ARGS)

@@ -62,7 +62,7 @@ class Shards:
         """What a lookup and an update send and receive, without Ray's own headers."""
         from unittest.mock import patch
 
-        from sparsetable.distributed._calls import Round
+        from sparsetable._shards.calls import Round
 
         result, sizes = Round._result, []
 

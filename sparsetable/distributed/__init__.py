@@ -1,9 +1,7 @@
 """Tables larger than one machine, sharded on Ray.
 
-From the top down: `table` makes, finds and ends a table. `_backend` divides each batch among the
-shards. `_session` and `_shard` are the two ends of the protocol in `_messages`, which keeps the
-shards in step. `_rows` is a shard's rows, which `_checkpoints` saves and restores. `_calls`,
-`_parcel`, `_actors`, `_cluster` and `_ray_private` face Ray.
+`table` makes, finds and ends a table, whose protocol is in `sparsetable._shards`. `_actors` carries
+that over Ray, with `_parcel`, `_cluster` and `_ray_private`.
 """
 
 from importlib.util import find_spec
@@ -13,7 +11,7 @@ if find_spec("ray") is None:
         "sparsetable.distributed needs Ray; run: pip install 'sparsetable[ray]'", name="ray"
     )
 
-from sparsetable.distributed._messages import PartialWriteError, ShardLostError
+from sparsetable._shards.messages import PartialWriteError, ShardLostError
 from sparsetable.distributed.table import ShardedTable
 
 __all__ = ["PartialWriteError", "ShardLostError", "ShardedTable"]

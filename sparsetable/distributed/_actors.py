@@ -1,44 +1,44 @@
-"""A table's Ray actors: starting, finding, replacing and ending them."""
+"""A table's Ray actors: starting, finding, calling, replacing and ending them."""
 
 import json
 import math
 import os
+import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any, Self
 
 import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from sparsetable._backend.config import Settings
+from sparsetable._shards.messages import Caller
+from sparsetable._shards.shard import Shard
+from sparsetable._shards.transport import DiedError, Message, NoAnswerError, Spec
+from sparsetable._store.cpu.runtime import set_num_threads
 from sparsetable.distributed import _ray_private
-from sparsetable.distributed._shard import Shard
+from sparsetable.distributed._parcel import pack, unpack
 
 _PROCESS_BYTES = 64 << 20  # less than an empty shard takes
 _KEPT: set["Actors"] = set()
-_RemoteShard: Any = ray.remote(Shard)
+_PARCELS = 3  # in a call, beyond which the object store is quicker
 
 
-@dataclass(frozen=True)
-class Spec:
-    """What is fixed for a table's life. Ray keeps it under the table's name."""
+class RayShard(Shard):
+    """An async actor."""
 
-    id: str
-    name: str
-    namespace: str
-    table_names: list[str]
-    epmap: list[str] | None
-    height_sections: list[int] | None
-    trainers: int | None
-    threads: int
-    detached: bool
-    settings: Settings  # the first ones, which give the rows' shape and dtype
-    cache_rows: int | None = None
-    spill: str | None = None
+    def __init__(self, table: str, name: str, trainers: int | None, threads: int) -> None:
+        set_num_threads(threads)
+        super().__init__(table, name, trainers)
 
-    @property
-    def tiers(self) -> Settings:
-        return {"cache_rows": self.cache_rows, "spill": self.spill}
+    async def call(self, *parcels: Any) -> Any:
+        return pack(await self.dispatch(*unpack(parcels)), 1)[0]
+
+    async def address(self, caller: Caller) -> str:
+        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
+
+
+_RemoteShard: Any = ray.remote(RayShard)
 
 
 class _Record:
@@ -119,7 +119,7 @@ def _require_place_for(spec: Spec) -> None:
 
 
 class Actors:
-    """A name may pass to a later table, so an actor is taken by name only while it is ours."""
+    """A `Transport`. A name may pass to a later table, so it is followed only while it is ours."""
 
     def __init__(self, spec: Spec, address: str) -> None:
         self.spec, self.address = spec, address
@@ -147,6 +147,9 @@ class Actors:
             raise
         return actors
 
+    def sibling(self, spec: Spec) -> Self:
+        return self.start(spec, self.address)
+
     def publish(self) -> None:
         """Let `find` find the table."""
         self._record.put(asdict(self.spec))
@@ -169,9 +172,22 @@ class Actors:
             return "Ray was shut down after this table was opened"
         return None
 
-    def require_usable(self) -> None:
-        if (reason := self.why_unusable()) is not None:
-            raise RuntimeError(reason)
+    now = staticmethod(time.monotonic)
+
+    def send(self, shard: int, message: Message) -> Any:
+        if self.handles[shard] is None and not self.replaced(shard):
+            raise DiedError
+        return self.handles[shard].call.remote(*pack(message, _PARCELS))
+
+    def answer(self, call: Any, seconds: float) -> Any:
+        try:
+            return unpack([ray.get(call, timeout=seconds)])
+        except GetTimeoutError:
+            raise NoAnswerError from None
+        except RayTaskError as error:
+            raise error.cause from None
+        except RayError as error:
+            raise DiedError from error
 
     def _has_name(self, shard: int) -> bool:
         return bool(self._owners[shard].get() == self.spec.id)

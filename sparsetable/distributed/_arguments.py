@@ -12,14 +12,6 @@ _MAX_TRAINERS = 2**16
 _MAX_SECONDS = 10**9
 
 
-def require_cpu(device: Any) -> None:
-    if str(device) != "cpu":
-        raise ValueError(
-            f"a ShardedTable is on the CPU, got device={str(device)!r}. Move the rows that it "
-            "returns, or save it and open that with sparsetable.load(path, device=...)."
-        )
-
-
 def as_text(name: str, value: Any) -> str:
     if not instance_of(name, value, str):
         raise ValueError(f"{name} must not be empty")

@@ -23,22 +23,23 @@ from sparsetable._checkpoint.history import History
 from sparsetable._checkpoint.manifest import Manifest, read_manifest
 from sparsetable._checkpoint.reading import with_newest
 from sparsetable._checks import instance_of, whole_number
+from sparsetable._shards import checkpoints
+from sparsetable._shards.backend import ShardedBackend, require_cpu
+from sparsetable._shards.checkpoints import ShardedHistory
+from sparsetable._shards.messages import ShardLostError
+from sparsetable._shards.transport import Spec
 from sparsetable._store.base import MAX_ROWS, Array
 from sparsetable._store.cpu.threads import MAX_THREADS
-from sparsetable.distributed import _checkpoints, _cluster
-from sparsetable.distributed._actors import Actors, Spec
+from sparsetable.distributed import _cluster
+from sparsetable.distributed._actors import Actors
 from sparsetable.distributed._arguments import (
     as_list,
     as_text,
     as_timeout,
     as_trainer_id,
     as_trainers,
-    require_cpu,
     shard_count,
 )
-from sparsetable.distributed._backend import ShardedBackend
-from sparsetable.distributed._checkpoints import ShardedHistory
-from sparsetable.distributed._messages import ShardLostError
 from sparsetable.embedding import EmbeddingTable
 
 _NAMESPACE = "sparsetable"
@@ -124,13 +125,14 @@ class ShardedTable(EmbeddingTable):
         whole_number("capacity", capacity, 0, shards * MAX_ROWS)
         trainer_id, timeout = as_trainer_id(trainer_id, spec.trainers), as_timeout(timeout)
         address = _cluster.join(address, timeout, may_start=True)
-        with ShardedBackend.starting(spec, config, address, trainer_id, timeout) as backend:
+        actors = Actors.start(spec, address)
+        with ShardedBackend.starting(actors, config, trainer_id, timeout) as backend:
             self._attach(backend, ShardedHistory())
             self.on_evict = model.on_evict
             _fill(self)
             self.reserve(capacity)
         if name is not None:
-            backend.session.actors.keep()
+            actors.keep()
 
     @classmethod
     def connect(
@@ -166,7 +168,8 @@ class ShardedTable(EmbeddingTable):
     def _attach(self, backend: Backend, history: History) -> None:
         super()._attach(backend, history)
         self._session = cast(ShardedBackend, backend).session
-        self._spec = self._session.actors.spec
+        self._actors = cast(Actors, self._session.transport)
+        self._spec = self._actors.spec
         if history.lineage.origins or history.metadata is not None:  # a copy shares its history
             self._session.read_all("inherit", history.lineage.origins, history.metadata)
         # Another process gets a handle on this table. Its updates to a pickled copy would be lost.
@@ -196,7 +199,7 @@ class ShardedTable(EmbeddingTable):
     @property
     def name(self) -> str:
         """What other processes `connect` to."""
-        self._session.actors.keep()
+        self._actors.keep()
         return self._spec.name
 
     @property
@@ -207,7 +210,7 @@ class ShardedTable(EmbeddingTable):
     @property
     def address(self) -> str:
         """The cluster's, for `connect`."""
-        return self._session.actors.address
+        return self._actors.address
 
     @property
     def table_names(self) -> list[str]:
@@ -257,11 +260,11 @@ class ShardedTable(EmbeddingTable):
         """
         folder = Folder.at(path)
         manifest = read_manifest(folder)
-        config = _checkpoints.config_of(manifest)
+        config = checkpoints.config_of(manifest)
         if stored := sorted(options.keys() & manifest.settings.keys()):
             raise TypeError(f"{', '.join(stored)} comes from the checkpoint; assign it afterwards")
         if all(options.get(name) is None for name in _SIZING):
-            options |= _checkpoints.saved_routing(manifest)
+            options |= checkpoints.saved_routing(manifest)
 
         def fill(table: Self) -> None:
             with_newest(folder, partial(cls._restore, table, verify=False))
@@ -279,7 +282,7 @@ class ShardedTable(EmbeddingTable):
 
     def _restore(self, manifest: Manifest, verify: bool = True) -> None:
         with self._backend.lock.writing, self._session.opening():
-            _checkpoints.read_into_shards(self._backend, manifest, verify)
+            checkpoints.read_into_shards(self._backend, manifest, verify)
             self._history.came_from(self._backend, manifest)
 
     # ---- Copies and pickles

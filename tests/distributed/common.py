@@ -6,7 +6,7 @@ import numpy as np
 import ray
 
 import sparsetable as st
-from sparsetable.distributed import _calls
+from sparsetable._shards.calls import Round
 
 # A row counts the gradients of -1 that reached it.
 COUNTING = {"optimizer": st.optim.SGD(1), "init": st.init.Constant(0), "seed": 0}
@@ -35,26 +35,26 @@ def keys_of(table, shard):
 
 def on_shard(table, shard, function):
     """Call function(the actor's object) in a shard's process."""
-    return ray.get(table._session.actors.handles[shard].__ray_call__.remote(function))
+    return ray.get(table._actors.handles[shard].__ray_call__.remote(function))
 
 
 def intercept(monkeypatch, meddle):
     """Have meddle(method, shard, send) stand in for sending each call."""
-    send = _calls.Round._send
+    send = Round._send
 
     def intercepted(self, shard):
         return meddle(self._method, shard, lambda: send(self, shard))
 
-    monkeypatch.setattr(_calls.Round, "_send", intercepted)
+    monkeypatch.setattr(Round, "_send", intercepted)
 
 
 def record_calls(monkeypatch):
     """A list that gets (method, arguments) for each call to a shard."""
-    calls, send = [], _calls.Round._send
+    calls, send = [], Round._send
 
     def recorded(self, shard):
         calls.append((self._method, self._arguments[shard]))
         return send(self, shard)
 
-    monkeypatch.setattr(_calls.Round, "_send", recorded)
+    monkeypatch.setattr(Round, "_send", recorded)
     return calls

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import sparsetable as st
-from sparsetable.distributed import PartialWriteError, ShardLostError, _calls
+from sparsetable._shards import calls
+from sparsetable.distributed import PartialWriteError, ShardLostError
 from tests.distributed.common import COUNTING, KEYS, count, handles, intercept, keys_of, on_shard
 
 WRITES = {
@@ -162,15 +163,15 @@ def test_evicted_rows_arrive_although_the_end_of_their_lease_failed(new_sharded,
 
 
 def test_evicted_rows_arrive_once_if_a_handler_finishes_their_write(new_sharded, monkeypatch):
-    gone, answer = [], _calls._answer
+    gone, answer = [], calls._answer
     table = new_sharded((), **COUNTING, max_rows=4, on_evict=lambda keys, _: gone.extend(keys))
 
     def slow_answer(*arguments):
-        monkeypatch.setattr(_calls, "_answer", answer)
+        monkeypatch.setattr(calls, "_answer", answer)
         table.keys()  # as a signal handler may, once the wait has lasted half a second
         return answer(*arguments)
 
-    monkeypatch.setattr(_calls, "_answer", slow_answer)
+    monkeypatch.setattr(calls, "_answer", slow_answer)
     count(table)
     assert sorted([*gone, *table.keys()]) == sorted(KEYS)
 

@@ -2,13 +2,13 @@
 
 import secrets
 import threading
-import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,13 +16,8 @@ import numpy as np
 from sparsetable._backend.config import TableConfig, as_optimizer, from_settings, next_rule
 from sparsetable._backend.interface import Outcome
 from sparsetable._backend.snapshot import Snapshot
-from sparsetable._store.base import Chunk, Gradient, join_chunks
-from sparsetable._store.cpu.runtime import kernels
-from sparsetable._store.overflow import largest_finite
-from sparsetable._store.signals import handle_signals, uninterrupted
-from sparsetable.distributed._actors import Actors
-from sparsetable.distributed._calls import GRACE_SECONDS, Round, await_start, revive
-from sparsetable.distributed._messages import (
+from sparsetable._shards.calls import GRACE_SECONDS, Round, await_start, revive
+from sparsetable._shards.messages import (
     Assumptions,
     Caller,
     Contribution,
@@ -35,7 +30,12 @@ from sparsetable.distributed._messages import (
     Unfinished,
     lost_error,
 )
-from sparsetable.distributed._rows import ShardRows
+from sparsetable._shards.rows import ShardRows
+from sparsetable._shards.transport import Transport, require_usable
+from sparsetable._store.base import Chunk, Gradient, join_chunks
+from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.overflow import largest_finite
+from sparsetable._store.signals import handle_signals, uninterrupted
 from sparsetable.optim import Optimizer
 
 _PREFETCH_THREADS = 4
@@ -71,12 +71,12 @@ class _Write:
 class Session:
     """The caller keeps writes and leases to one thread at a time. Reads may run beside them."""
 
-    def __init__(self, actors: Actors, trainer: int | None, timeout: float) -> None:
-        self.actors, self.trainer, self.timeout = actors, trainer, timeout
-        self.shards = range(len(actors.handles))
+    def __init__(self, transport: Transport, trainer: int | None, timeout: float) -> None:
+        self.transport, self.trainer, self.timeout = transport, trainer, timeout
+        self.shards = range(len(transport.spec.table_names))
         # The settings as this handle last heard of them. `missing` and the rates are its own.
-        config, self.counters = from_settings(actors.spec.settings)
-        self.config = replace(config, **actors.spec.tiers)
+        config, self.counters = from_settings(transport.spec.settings)
+        self.config = replace(config, **transport.spec.tiers)
         self.assumptions = Assumptions("", None)
         self._evicted: list[Chunk | None] = []  # rows that no caller has been given yet
         self._prefetches: weakref.WeakSet[futures.Future[Any]] = weakref.WeakSet()
@@ -84,34 +84,36 @@ class Session:
         self._handle = secrets.token_hex(8)
         self._holder: int | None = None  # the thread that holds this handle's lease
         self.writes = self._leases = 0  # how many it has begun
+        self._calls = count()
         self._renewal = 0.0  # when the shards should next hear that the lease goes on
         self._shared_optimizer: Optimizer | None = None  # as last sent or received
         self._unanswered: _Write | None = None
         self._magnitudes = Magnitudes(0, 0)
 
     def __del__(self) -> None:
-        # Each Ray task that is given the table drops a handle, which the shards should forget. Ray
+        # Each task that is given the table drops a handle, which the shards should forget. They
         # must not be called from here, so the next handle that joins tells them.
-        if self.writes and self._unanswered is None and not self.actors.closed:
-            _DROPPED.setdefault(self.actors.spec.id, []).append(self._handle)
+        if self.writes and self._unanswered is None and not self.transport.closed:
+            _DROPPED.setdefault(self.transport.spec.id, []).append(self._handle)
 
     # ---- Calls
 
     @property
     def _caller(self) -> Caller:
         lease = self._leases if self._holder == threading.get_ident() else 0
-        return Caller(self.actors.spec.id, self._handle, lease, self.timeout)
+        return Caller(self.transport.spec.id, self._handle, lease, self.timeout)
 
     def _send(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
-        return Round(self.actors, self._caller, method, arguments)
+        caller = self._caller._replace(call=next(self._calls))
+        return Round(self.transport, caller, method, arguments)
 
     def _all(self, method: str, *arguments: Any) -> list[Any]:
         return checked(self._send(method, dict.fromkeys(self.shards, arguments)))
 
     def read(self, method: str, arguments: Mapping[int, Sequence[Any]]) -> Round:
         """Start one of the reads of ShardRows on some shards."""
-        if self._caller.lease and time.monotonic() > self._renewal:
-            self._renewal = time.monotonic() + self.timeout / 4
+        if self._caller.lease and self.transport.now() > self._renewal:
+            self._renewal = self.transport.now() + self.timeout / 4
             self._send("ping", dict.fromkeys(self.shards, ()))  # or it lapses on the idle shards
         return self._send("read", {shard: (method, *rest) for shard, rest in arguments.items()})
 
@@ -119,7 +121,7 @@ class Session:
         return checked(self._send("read", dict.fromkeys(self.shards, (method, *arguments))))
 
     def in_background(self, read: Callable[[], Any]) -> futures.Future[Any]:
-        self.actors.require_usable()
+        require_usable(self.transport)
         future = self._threads.submit(read)
         self._prefetches.add(future)
         return future
@@ -147,7 +149,7 @@ class Session:
 
         It is `leased` if it may take long, or if all shards must do it between the same two steps.
         """
-        # An async actor keeps no order, and a prefetch must not see its handle's later writes.
+        # A shard keeps no order, and a prefetch must not see its handle's later writes.
         self._await_prefetches()
         # A call that was interrupted or timed out may have reached some shards. If this call
         # repeats it, it is a retry, and keeps its number.
@@ -179,7 +181,7 @@ class Session:
         while Unfinished.UNREGISTERED in (answers := self._deliver(write, self.timeout)):
             with self._lease():
                 self._all("join", write.number, self.trainer if write.method == "step" else None)
-            if dropped := _DROPPED.pop(self.actors.spec.id, None):
+            if dropped := _DROPPED.pop(self.transport.spec.id, None):
                 self._all("leave", dropped)
         self._note(write, answers)
         return [reply.outcome.result for reply in checked(answers)]
@@ -219,7 +221,9 @@ class Session:
                 "bring every shard back to a checkpoint, or go on without that part."
             ) from errors[0]
         if self._new_ceiling() != self.assumptions.ceiling:
-            with self._lease():  # ending it sets the new ceiling, which voids others' proofs
+            # Ending it sets the new ceiling, which voids others' proofs. The write is done, and
+            # an error now would have the caller repeat it.
+            with suppress(ShardLostError, TimeoutError), self._lease():
                 pass
 
     def _observe(self, answers: list[Any]) -> None:
@@ -232,7 +236,7 @@ class Session:
         # The counters keep any note of extreme betas, even if the step is then not taken.
         rule, self.counters = next_rule(self.config, optimizer, self.counters.step, self.counters)
         ceiling = self.assumptions.ceiling
-        largest *= self.actors.spec.trainers or _CONCURRENT_STEPS
+        largest *= self.transport.spec.trainers or _CONCURRENT_STEPS
         return ceiling is not None and kernels.surely_fits(
             rule, self.config.layout, largest, *ceiling
         )
@@ -241,10 +245,10 @@ class Session:
         self, gradients: Sequence[Gradient], optimizer: Optimizer | None, proven: bool
     ) -> None:
         """`gradients` has each shard's distinct keys and their sums."""
-        if self.actors.spec.trainers is not None and self.trainer is None:
+        if self.transport.spec.trainers is not None and self.trainer is None:
             raise RuntimeError(
-                f"this table's steps wait for {self.actors.spec.trainers} trainers; to be one of "
-                "them, give ShardedTable.connect a trainer_id"
+                f"this table's steps wait for {self.transport.spec.trainers} trainers; to be one "
+                "of them, give ShardedTable.connect a trainer_id"
             )
         optimizer = optimizer or self.config.optimizer
         is_known = optimizer == self._shared_optimizer
@@ -280,7 +284,11 @@ class Session:
                 self._settle(statuses)
             yield
             self.assumptions = self.assumptions._replace(ceiling=self._new_ceiling())
-            self._all("release", self.assumptions.ceiling)
+            try:
+                self._all("release", self.assumptions.ceiling)
+            except ShardLostError:  # what was done under it stays done, but for a restore
+                if not settle:
+                    raise
         except BaseException:
             self.assumptions = self.assumptions._replace(ceiling=None)
             for shard in self.shards:  # without waiting, since one may never answer
@@ -291,7 +299,7 @@ class Session:
             self._holder = None
 
     def _settle(self, statuses: list[Any]) -> None:
-        for name, status in zip(self.actors.spec.table_names, statuses, strict=True):
+        for name, status in zip(self.transport.spec.table_names, statuses, strict=True):
             if status is None:
                 raise lost_error(name, "has lost its rows")
         if any(status.done != statuses[0].done for status in statuses):
@@ -349,7 +357,7 @@ class Session:
     def opening(self) -> Iterator[None]:
         """A lease on the shards whatever became of them, for `verify` and `open`."""
         self._await_prefetches()
-        revive(self.actors, self._caller)
+        revive(self.transport, self._caller)
         with self._lease(settle=False):
             yield
 
@@ -365,11 +373,11 @@ class Session:
         self._all("join", self.writes + 1, self.trainer)
 
     def start(self) -> None:
-        await_start(self.actors, self._caller)
+        await_start(self.transport, self._caller)
 
     def close(self, stop: bool) -> None:
         try:
-            if self.actors.why_unusable() is not None:
+            if self.transport.why_unusable() is not None:
                 return
             self._await_prefetches()
             self._threads.shutdown()
@@ -377,13 +385,13 @@ class Session:
                 if self.config.spill:  # a process that is killed leaves its files
                     with suppress(ShardLostError):
                         self._all("end")
-                self.actors.stop()
+                self.transport.stop()
             elif self.writes:
                 with suppress(ShardLostError):
                     self._finish_unanswered()
                     self._all("leave", [self._handle])
         finally:
-            self.actors.closed = True
+            self.transport.closed = True
 
 
 def _highest(reports: Sequence[Reply] | Sequence[Status]) -> Magnitudes:

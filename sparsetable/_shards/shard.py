@@ -2,18 +2,12 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
-import ray
-
 from sparsetable._backend.interface import Outcome
-from sparsetable._store import CPU
-from sparsetable._store.base import Gradient
-from sparsetable._store.cpu.runtime import set_num_threads
-from sparsetable.distributed._messages import (
+from sparsetable._shards.messages import (
     Assumptions,
     Caller,
     Contribution,
@@ -25,13 +19,19 @@ from sparsetable.distributed._messages import (
     Unfinished,
     lost_error,
 )
-from sparsetable.distributed._parcel import pack, unpack
-from sparsetable.distributed._rows import ShardRows
+from sparsetable._shards.rows import ShardRows
+from sparsetable._store import CPU
+from sparsetable._store.base import Gradient
 from sparsetable.optim import Optimizer
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.1  # between looks at a lease's expiry
-_WITHOUT_ROWS = ("ping", "lease", "release", "verify", "open", "end")
+_ABOUT_LEASES = ("ping", "lease", "release")
+_WITHOUT_ROWS = (*_ABOUT_LEASES, "verify", "open", "end")
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()
 
 
 class _Done(NamedTuple):
@@ -48,14 +48,15 @@ class _Staged(NamedTuple):
 
 
 class Shard:
-    """An async actor. It runs one thing at a time, but a long job under a lease gets a thread."""
+    """It runs one thing at a time, but a long job under a lease gets a thread."""
 
-    def __init__(self, table: str, name: str, trainers: int | None, threads: int) -> None:
-        set_num_threads(threads)
+    def __init__(self, table: str, name: str, trainers: int | None) -> None:
         self.table, self.name, self.trainers = table, name, trainers
         self.changed = asyncio.Event()
         self.holder: Caller | None = None
         self.expiry = 0.0  # when a lease lapses, unless its holder calls again
+        self.calls: set[int] = set()  # those that were made under the lease
+        self.last_call: tuple[int, asyncio.Future[Any]] | None = None  # for a repeat of it
         self.job: str | None = None  # "reading" or "writing", while a thread runs one
         self.abandoned: dict[str, int] = {}  # each handle's last lease that ended before it began
         self._forget()
@@ -70,11 +71,19 @@ class Shard:
         self.staged: dict[str, _Staged] = {}
         self.trainer_handles: dict[int, str] = {}  # with `trainers`, each one's handle
 
-    async def call(self, *parcels: Any) -> Any:
+    async def dispatch(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
         """The only way in."""
-        return pack(await self._dispatch(*unpack(parcels)), 1)[0]
+        call, caller = caller.call, caller._replace(call=0)
+        if self.holder != caller or method in _ABOUT_LEASES:
+            return await self._do(caller, method, arguments)
+        if call not in self.calls:
+            self.calls.add(call)
+            self.last_call = call, asyncio.ensure_future(self._do(caller, method, arguments))
+        elif self.last_call is None or self.last_call[0] != call:
+            return Failed(RuntimeError("a call came again, after the one that follows it"))
+        return await self.last_call[1]
 
-    async def _dispatch(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
+    async def _do(self, caller: Caller, method: str, arguments: Sequence[Any]) -> Any:
         if caller.table != self.table:
             raise ShardLostError(f"shard {self.name!r} now belongs to another table")
         if self.rows is None and method not in _WITHOUT_ROWS:
@@ -83,8 +92,8 @@ class Shard:
             self._require_rows()
         try:
             if caller.lease and self.holder == caller:
-                self.expiry = time.monotonic() + caller.timeout
-            elif caller.lease and method not in ("ping", "lease", "release"):
+                self.expiry = _now() + caller.timeout
+            elif caller.lease and method not in _ABOUT_LEASES:
                 raise TimeoutError(
                     f"this process held the table but was silent for {caller.timeout:g} s, so the "
                     "others went on; try again, or raise the timeout"
@@ -113,12 +122,12 @@ class Shard:
         while not ready():
             if seconds <= 0:
                 return False
-            began, counts = time.monotonic(), not patient or self.holder is None
+            began, counts = _now(), not patient or self.holder is None
             with suppress(TimeoutError):
                 async with asyncio.timeout(_POLL_SECONDS):
                     await self.changed.wait()
-            seconds -= counts * (time.monotonic() - began)
-            if self.holder is not None and self.job is None and time.monotonic() > self.expiry:
+            seconds -= counts * (_now() - began)
+            if self.holder is not None and self.job is None and _now() > self.expiry:
                 self._end_lease()
         return True
 
@@ -130,14 +139,11 @@ class Shard:
         try:
             return await asyncio.to_thread(job)
         finally:
-            self.job, self.expiry = None, time.monotonic() + caller.timeout
+            self.job, self.expiry = None, _now() + caller.timeout
             self._notify()
 
     async def ping(self, caller: Caller) -> None:
         pass
-
-    async def address(self, caller: Caller) -> str:
-        return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
 
     # ---- Reads and writes
 
@@ -310,7 +316,7 @@ class Shard:
             return None
         if self.holder not in (None, caller):
             self._end_lease()
-        self.holder, self.expiry = caller, time.monotonic() + caller.timeout
+        self.holder, self.expiry = caller, _now() + caller.timeout
         return None if self.rows is None else self._status()
 
     async def settle(self, caller: Caller, owed: dict[str, int], step: int) -> tuple[Status, bool]:
@@ -385,5 +391,5 @@ class Shard:
     def _end_lease(self) -> None:
         if self.is_opening:  # better lost than half filled, or filled on only some shards
             self._forget()
-        self.holder, self.owed = None, {}
+        self.holder, self.owed, self.calls, self.last_call = None, {}, set(), None
         self._notify()

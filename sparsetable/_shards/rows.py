@@ -14,9 +14,9 @@ from sparsetable._checkpoint.history import fingerprint
 from sparsetable._checkpoint.manifest import Part
 from sparsetable._checkpoint.parts import write_own
 from sparsetable._checkpoint.saving import Lineage, Order
+from sparsetable._shards.messages import Magnitudes, Reply, Size
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Chunk, Gradient
-from sparsetable.distributed._messages import Magnitudes, Reply, Size
 from sparsetable.optim import Optimizer
 
 

@@ -13,9 +13,9 @@ from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save
 from sparsetable._checkpoint.reading import Files, settings_of
 from sparsetable._checkpoint.saving import Lineage, Order
 from sparsetable._checkpoint.writing import stored_settings
-from sparsetable.distributed._backend import ShardedBackend
-from sparsetable.distributed._rows import ShardRows
-from sparsetable.distributed._session import Session
+from sparsetable._shards.backend import ShardedBackend
+from sparsetable._shards.rows import ShardRows
+from sparsetable._shards.session import Session
 
 
 def _session_of(backend: Backend) -> Session:
@@ -28,7 +28,7 @@ class ShardedHistory(History):
     def _lineage_of(self, backend: Backend) -> Lineage:
         session = _session_of(backend)
         ids = self.lineage.ids | session.read_all("checkpoint_ids")[0]
-        return Lineage(ids, shared_name=session.actors.spec.id)
+        return Lineage(ids, shared_name=session.transport.spec.id)
 
     def take_metadata(self, backend: Backend, metadata: Any) -> None:
         _session_of(backend).read_all("inherit", self._lineage_of(backend).ids, metadata)
@@ -86,7 +86,7 @@ def read_into_shards(backend: ShardedBackend, manifest: Manifest, verify: bool) 
     backend.require_room_for(config)
     if verify:
         session.verify([partial(_verify, manifest, routing, i) for i in session.shards])
-    read = partial(_read, manifest, routing, session.actors.spec.tiers)
+    read = partial(_read, manifest, routing, session.transport.spec.tiers)
     session.open([partial(read, i) for i in session.shards], config.missing)
 
 

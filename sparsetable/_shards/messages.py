@@ -1,6 +1,7 @@
 """What a table's handles and its shards say to each other.
 
 Every write goes to every shard with its handle's next number, and a shard does each number once.
+So it does each call that is made under a lease.
 
 A step takes one round of calls if its sender can prove, from the `Assumptions`, that no shard will
 refuse it. Everything that the shards must agree on goes through a *lease* instead: a handle stops
@@ -37,6 +38,7 @@ class Caller(NamedTuple):
     handle: str
     lease: int  # which of the handle's leases the call is part of, or 0
     timeout: float
+    call: int = 0  # its number among the handle's calls, which a repeat of it has too
 
 
 class Magnitudes(NamedTuple):

@@ -27,18 +27,17 @@ from sparsetable._backend.snapshot import (
     chunk_rows,
 )
 from sparsetable._checks import whole_number
+from sparsetable._shards.calls import Round
+from sparsetable._shards.messages import Size
+from sparsetable._shards.rows import ShardRows
+from sparsetable._shards.session import Session, checked
+from sparsetable._shards.transport import Transport
 from sparsetable._store import CPU
 from sparsetable._store.base import MAX_ROWS, Array, Chunk, Gradient, absent_error
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.lock import Lock
 from sparsetable._store.overflow import overflow_error
 from sparsetable._store.signals import handle_signals, nested
-from sparsetable.distributed._actors import Actors, Spec
-from sparsetable.distributed._arguments import require_cpu
-from sparsetable.distributed._calls import Round
-from sparsetable.distributed._messages import Size
-from sparsetable.distributed._rows import ShardRows
-from sparsetable.distributed._session import Session, checked
 from sparsetable.optim import Optimizer
 
 _RECENT_KEYS = 1 << 20
@@ -56,26 +55,30 @@ class ShardedBackend:
 
     device, is_shared, is_mapped = CPU, True, False
 
-    def __init__(self, actors: Actors, trainer: int | None, timeout: float, owns: bool) -> None:
-        sections = actors.spec.height_sections
-        self.routing = Routing(len(actors.handles), None if sections is None else tuple(sections))
-        self.session, self.lock, self._owns = Session(actors, trainer, timeout), Lock(), owns
+    def __init__(
+        self, transport: Transport, trainer: int | None, timeout: float, owns: bool
+    ) -> None:
+        sections = transport.spec.height_sections
+        self.routing = Routing(
+            len(transport.spec.table_names), None if sections is None else tuple(sections)
+        )
+        self.session, self.lock, self._owns = Session(transport, trainer, timeout), Lock(), owns
         self._recent = deque[RoutedBatch](maxlen=2)  # two, since a prefetch precedes the update
         self._spare = Spare()
 
     @classmethod
     @contextmanager
     def starting(
-        cls, spec: Spec, config: TableConfig, address: str, trainer: int, timeout: float
+        cls, transport: Transport, config: TableConfig, trainer: int, timeout: float
     ) -> Iterator[Self]:
-        """New, empty shards, which others can find once the block has filled them."""
-        backend = cls(Actors.start(spec, address), trainer, timeout, owns=not spec.detached)
+        """On new, empty shards, which others can find once the block has filled them."""
+        backend = cls(transport, trainer, timeout, owns=not transport.spec.detached)
         try:
             backend.session.start()
             with backend.session.opening():
                 backend._reopen(Snapshot(config, Counters(), {}))
             yield backend
-            backend.session.actors.publish()
+            backend.session.transport.publish()
         except BaseException:
             backend.close(destroy=True)
             raise
@@ -373,7 +376,10 @@ class ShardedBackend:
     def _reopen(self, snapshot: Snapshot) -> None:
         """Become an empty table with the snapshot's settings and counters, on the same shards."""
         make = partial(
-            ShardRows, replace(snapshot, sections={}), self.session.actors.spec.tiers, self.routing
+            ShardRows,
+            replace(snapshot, sections={}),
+            self.session.transport.spec.tiers,
+            self.routing,
         )
         makers = [partial(make, shard) for shard in self.session.shards]
         self.session.open(makers, snapshot.config.missing)
@@ -410,9 +416,9 @@ class ShardedBackend:
     def sibling(self, device: str) -> Self:
         """On new shards, with a name of its own and one trainer."""
         require_cpu(device)
-        actors, name = self.session.actors, f"table-{secrets.token_hex(4)}"
+        transport, name = self.session.transport, f"table-{secrets.token_hex(4)}"
         spec = replace(
-            actors.spec,
+            transport.spec,
             id=secrets.token_hex(8),
             name=name,
             table_names=[f"{name}/{shard}" for shard in self.session.shards],
@@ -420,6 +426,14 @@ class ShardedBackend:
             trainers=None,
             detached=False,
         )
-        with self.starting(spec, self.config, actors.address, 0, self.session.timeout) as twin:
+        with self.starting(transport.sibling(spec), self.config, 0, self.session.timeout) as twin:
             twin.configure(returns_evicted=self.config.returns_evicted)
         return twin
+
+
+def require_cpu(device: Any) -> None:
+    if str(device) != "cpu":
+        raise ValueError(
+            f"a ShardedTable is on the CPU, got device={str(device)!r}. Move the rows that it "
+            "returns, or save it and open that with sparsetable.load(path, device=...)."
+        )
