@@ -1,7 +1,7 @@
 """Calling a table's shards, and noticing their loss."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from sparsetable._shards.messages import Caller, ShardLostError, lost_error
@@ -10,6 +10,7 @@ from sparsetable._store.signals import handle_signals, uninterrupted
 
 GRACE_SECONDS = 0.5  # that Ctrl-C waits for an answer, so that it seldom finds a write under way
 _START_SECONDS = 120  # at least; a short timeout is not meant for starting processes
+_REPLACEMENTS = 3  # of one shard, in one restore
 
 
 def _answer(transport: Transport, call: Any, seconds: float) -> Any:
@@ -86,18 +87,25 @@ class Round:
         return list(self)
 
 
+def _ping(transport: Transport, caller: Caller, shards: Iterable[int]) -> None:
+    Round(transport, caller, "ping", dict.fromkeys(shards, ())).results()
+
+
 def await_start(transport: Transport, caller: Caller) -> None:
     caller = caller._replace(timeout=max(caller.timeout, _START_SECONDS))
-    Round(
-        transport, caller, "ping", dict.fromkeys(range(len(transport.spec.table_names)), ())
-    ).results()
+    _ping(transport, caller, range(len(transport.spec.table_names)))
 
 
 def revive(transport: Transport, caller: Caller) -> None:
-    """Wait until every shard has an actor that answers, replacing those that do not."""
-    for shard in range(len(transport.spec.table_names)):
-        try:
-            Round(transport, caller, "ping", {shard: ()}).results()
-        except ShardLostError:
-            transport.replace(shard)
-    await_start(transport, caller)
+    """Wait until every shard answers, replacing those that do not.
+
+    A new one may be sent to a host whose loss the cluster has yet to notice, and dies when it does.
+    """
+    for tries_left in reversed(range(_REPLACEMENTS)):
+        for shard in range(len(transport.spec.table_names)):
+            try:
+                _ping(transport, caller, [shard])
+            except ShardLostError:
+                transport.replace(shard)
+        with suppress(ShardLostError) if tries_left else nullcontext():
+            return await_start(transport, caller)

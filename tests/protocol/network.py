@@ -162,7 +162,7 @@ class Host:
 class Link:
     """A `Transport`. Its handle is killed in place of sending message number `sends_left`."""
 
-    closed, sends_left = False, float("inf")
+    closed, sends_left, doomed_replacements = False, float("inf"), 0
 
     def __init__(self, network):
         self.network, self.spec, self.hosts = network, network.spec, list(network.hosts)
@@ -196,6 +196,9 @@ class Link:
     def replace(self, shard):
         self.network.hosts[shard].die()
         self.hosts[shard] = self.network.hosts[shard] = Host(self.network, shard)
+        if self.doomed_replacements:  # it went to a host that is lost too
+            self.doomed_replacements -= 1
+            self.hosts[shard].die()
 
     def publish(self):
         pass

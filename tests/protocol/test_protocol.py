@@ -168,6 +168,7 @@ def test_a_shard_that_dies_is_reported_and_the_last_save_restores_all(seed, tmp_
         network.call_at(death, network.random.choice(network.hosts).die)
         network.run(*map(partial, [train] * HANDLES, tables, range(HANDLES)))
         saved = counts_of(st.load(tmp_path).values())
+        tables[1]._backend.session.transport.doomed_replacements = seed % 2
         network.run(partial(restore, tables[1], tmp_path))
         network.run(*map(partial, [write] * HANDLES, tables, range(HANDLES)))
         assert counts_of(*network.run(tables[2].values)) == [count + 1 for count in saved]
