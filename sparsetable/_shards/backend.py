@@ -312,7 +312,9 @@ class ShardedBackend:
         if not math.isfinite(largest):
             raise overflow_error(batch.keys[batch.first[~np.isfinite(sums).all(axis=1)].min()])
         parts = batch.split(sums, batch.counts(gradient.counts))
-        gradients = [Gradient(k, rows, counts=n, largest=largest) for k, rows, n in parts]
+        gradients = [
+            Gradient(k, rows, None, None, n, largest, is_summed=True) for k, rows, n in parts
+        ]
         return Step(gradients, largest, optimizer)
 
     def prepare(self, gradient: Gradient, optimizer: Optimizer | None = None) -> Step:
