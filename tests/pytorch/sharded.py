@@ -4,6 +4,7 @@ import contextlib
 import copy
 import os
 import pickle
+import shutil
 import time
 from datetime import timedelta
 from unittest import mock
@@ -43,6 +44,7 @@ CASES |= {
 CASES |= {
     "admission": ("accumulate", ADAGRAD | {"admit_after": 3}),
     "admission, read between passes": ("accumulate, peek", ADAGRAD | {"admit_after": 3}),
+    "more on one rank, after a read": ("accumulate, peek, aside", ADAGRAD | {"admit_after": 3}),
     "spilled": ("", ADAGRAD | {"cache_rows": 4}),
     "padding": ("", ADAGRAD | {"padding_key": 0, "missing": "zeros"}),
     "bfloat16": ("", ADAGRAD | {"dtype": "bfloat16"}),
@@ -104,6 +106,10 @@ def fit(run, optimizer, steps, habit="", scaler=None):
                 scaler.scale((scores - 1).square().sum() * (1e37 if overflows else 0.1)).backward()
             if "peek" in habit:
                 assert all(p.grad is not None for p in run.parameters())
+        if "aside" in habit:
+            extra = run.module.bag(torch.tensor([[3, 99]])).sum()
+            if rank:
+                extra.backward()
         if "clip rows" in habit:
             optimizer.clip_grad_norm_(0.1)
         elif "clip" in habit:
@@ -223,18 +229,25 @@ def large(rank):
     keys, layer = np.arange(60_000) * 7, Embedding(64, optimizer=st.optim.SGD(1))
     if rank == 0:
         layer.table.set(keys, keys[:, None])
-    whole, optimizer = layer.table.nbytes, SparseOptimizer(shard(layer))
+    optimizer = SparseOptimizer(shard(layer))
     rows = layer(keys if rank == 0 else keys[:1])
     rows.backward(torch.full_like(rows, dist.get_world_size() * (rank == 0)))
     optimizer.step()
-    return bool((layer.table[keys] == keys[:, None] - 1).all()), len(layer.table), whole
+    return bool((layer.table[keys] == keys[:, None] - 1).all()), len(layer.table)
 
 
 def checkpoints(rank, folder, earlier):
     """`earlier` is a checkpoint from another number of ranks."""
     (model, run, optimizer), results = new_run(admit_after=2), {}
-    load(earlier, run, optimizer)
+    if rank == 0:
+        shutil.copytree(earlier, folder / "extended")
+    dist.barrier()
+    load(folder / "extended", run, optimizer)
     results["loaded"] = copy.deepcopy(state_of(model))
+    model.tied.table.erase([0]), model.tied.table.set([1], 5)
+    save(folder / "extended", run, incremental=True)  # a delta in other parts than the earlier ones
+    load(folder / "extended", again := new_run(admit_after=2)[0])
+    results["extended"] = rows_of(model.tied.table), rows_of(again.tied.table)
     for step in range(2):
         fit(run, optimizer, [step])
         model.bag.table.erase(KEYS[step : step + 9])

@@ -105,13 +105,14 @@ def test_a_collection_takes_as_many_rounds_as_one_table(launch):
 
 
 def test_a_large_table_is_divided_evenly(launch):
-    for is_right, rows, _ in (results["large"] for results in launch.ranks):
+    for is_right, rows in (results["large"] for results in launch.ranks):
         assert is_right and rows == pytest.approx(60_000 / launch.size, 0.05)
 
 
 def test_a_checkpoint_loads_on_other_ranks_and_resumes_to_the_same_bits(launch):
     for results in launch.ranks:
         assert_same(results["loaded"], launch.earlier)
+        assert_same(*results["extended"])
         first, second, copied = results["resumed"]
         assert_same(first, second)
         assert_same(first, copied)
