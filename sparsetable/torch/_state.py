@@ -21,8 +21,10 @@ import torch
 from torch import Tensor
 
 from sparsetable._arrays import as_quantization
+from sparsetable._backend.collective import CollectiveBackend
 from sparsetable._backend.config import Counters, TableConfig, from_settings
 from sparsetable._backend.conversion import converted
+from sparsetable._backend.ranks import Call
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint.manifest import as_metadata
 from sparsetable._store import CPU
@@ -133,6 +135,8 @@ def reset(table: EmbeddingTable, seed: int) -> None:
     """Make it as a new table with this seed."""
     if table._backend.is_mapped:
         raise ValueError("a table that was loaded with mmap=True is read-only, and cannot be reset")
+    if isinstance(part := table._backend, CollectiveBackend):  # whose ranks must have one seed
+        seed = part.ranks.gather(Call.WRITE, part.subject, lambda: seed)[0]
     config = replace(table._backend.latest_config(), seed=seed)
     restore(table, [Snapshot(config, Counters(), {})], table.metadata)
 

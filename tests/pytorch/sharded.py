@@ -280,6 +280,12 @@ def checkpoints(rank, folder, earlier):
     return results | {"from a state_dict": (state_of(fresh), state_of(whole))}
 
 
+def seed_after_reset(rank):
+    torch.manual_seed(rank)
+    (layer := shard(Embedding(2, seed=0))).reset_parameters()
+    return layer.table.seed
+
+
 def partial_copies(folder):
     model = new_run()[0]
     actions = [
@@ -314,7 +320,7 @@ def work(rank, folder, earlier):
     results = {case: [trained(case, each, folder) for each in (False, True)] for case in cases}
     results |= {"refused": refused_step(rank), "bounded": bounded(), "by hand": by_hand(rank)}
     results |= {"exchanges": exchanges(), "large": large(rank), "copies": partial_copies(folder)}
-    results |= checkpoints(rank, folder, earlier)
+    results |= checkpoints(rank, folder, earlier) | {"seed": seed_after_reset(rank)}
     if dist.get_world_size() > 1:
         results |= {"out of step": out_of_step(rank), "subgroup": subgroup(rank)}
     return results

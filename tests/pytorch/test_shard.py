@@ -153,6 +153,10 @@ def test_one_ranks_rows_never_pass_for_the_table(launch):
     assert all("sparsetable.torch.save" in e for each in launch.ranks for e in each["copies"])
 
 
+def test_a_reset_gives_all_ranks_one_new_seed(several):
+    assert len({0, *(results["seed"] for results in several)}) == 2
+
+
 def test_ranks_that_are_out_of_step_all_raise(several):
     for skipped, crossed, unlike in (results["out of step"] for results in several):
         assert "out of step" in skipped and "a forward pass" in skipped and "a step" in skipped
