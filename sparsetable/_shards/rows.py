@@ -85,9 +85,10 @@ class ShardRows:
         return self.backend.knows(order.since, order.state)
 
     def save(self, order: Order) -> Part:
-        snapshot = self.backend.snapshot(order.since, order.state)
-        part = write_own(snapshot, order, self.routing, self.number)
-        self.backend.mark(order.id, order.state, order.replaces)
+        with self.backend.frozen:  # the lease lets reads in, and they would move spilled rows
+            snapshot = self.backend.snapshot(order.since, order.state)
+            part = write_own(snapshot, order, self.routing, self.number)
+            self.backend.mark(order.id, order.state, order.replaces)
         return part
 
     def saved(self, order: Order, metadata: Any) -> None:

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -11,8 +14,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from sparsetable._backend.collective import CollectiveBackend
+from sparsetable._backend.conversion import converted
 from sparsetable._backend.interface import Backend
-from sparsetable._store.base import Gradient
+from sparsetable._backend.snapshot import Section
+from sparsetable._store import CPU
+from sparsetable._store.base import Chunk, Gradient
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch import _private, _state
 from sparsetable.torch._anchor import Anchor
@@ -20,7 +26,6 @@ from sparsetable.torch._bridge import active, to_tensor, uncompiled
 from sparsetable.torch._owners import Owners, give_gradient, is_divided
 from sparsetable.torch._pending import Pending, no_gradient
 
-_BROADCAST_ELEMENTS = 1 << 24  # at a time, since torch keeps the GPU memory that they pass through
 # Kept apart from the models, so that they still pickle.
 _REPLICAS: WeakKeyDictionary[DistributedDataParallel, Replicas] = WeakKeyDictionary()
 
@@ -86,17 +91,39 @@ class Replicas:
             )
 
     def _send(self, table: EmbeddingTable) -> None:
-        entries = _state.to_entries(table, by_key=False) if self.rank == 0 else {}
-        outline = [{name: (tensor.shape, tensor.dtype) for name, tensor in entries.items()}]
-        dist.broadcast_object_list(outline, group=self.group, device=self._device, group_src=0)
-        for name, (shape, dtype) in outline[0].items():
-            if self.rank:
-                entries[name] = torch.empty(shape, dtype=dtype, device="cpu")
-            for piece in torch.split(entries[name].view(-1), _BROADCAST_ELEMENTS):
-                dist.broadcast(sent := piece.to(self._device), group=self.group, group_src=0)
-                piece.copy_(sent)
+        """A chunk at a time, since the table may be larger than memory."""
         if self.rank:
-            _state.load_entries(table, entries)
+            return self._receive(table)
+        with table._backend.frozen:
+            snapshot = table._backend.snapshot()
+            sizes = {name: (s.columns, s.rows) for name, s in snapshot.sections.items()}
+            self._from_first((replace(snapshot, sections={}), sizes, table.metadata))
+            for section in snapshot.sections.values():
+                for chunk in section.chunks(section.names):
+                    self._from_first({name: CPU.asarray(rows) for name, rows in chunk.items()})
+
+    def _receive(self, table: EmbeddingTable) -> None:
+        outline, sizes, metadata = self._from_first(None)
+        left = {name: rows for name, (_, rows) in sizes.items()}
+
+        def chunks(store: str, names: Sequence[str]) -> Iterator[Chunk]:
+            while left[store]:
+                left[store] -= len((chunk := self._from_first(None))["keys"])
+                yield {name: chunk[name] for name in names}
+
+        sections = {name: Section(*size, partial(chunks, name)) for name, size in sizes.items()}
+        _state.require_fit(table, outline.config.astype(table.dtype))
+        _state.restore(
+            table, [converted(replace(outline, sections=sections), table.dtype)], metadata
+        )
+        for store in left:  # a mapped table takes no more than it compares
+            list(chunks(store, []))
+
+    def _from_first(self, message: Any) -> Any:
+        dist.broadcast_object_list(
+            box := [message], group=self.group, device=self._device, group_src=0
+        )
+        return box[0]
 
     def note_forward(self, model: DistributedDataParallel) -> None:
         if _private.is_joining(model) and any(anchor.requires_grad for anchor in self.anchors):

@@ -45,7 +45,7 @@ def is_entry(name: str) -> bool:
     return name == SETTINGS or name.partition(".")[0] in _PARTS
 
 
-def to_entries(table: EmbeddingTable, by_key: bool = True, **more: Any) -> dict[str, Tensor]:
+def to_entries(table: EmbeddingTable, **more: Any) -> dict[str, Tensor]:
     """`more` goes into the settings."""
     state = table.__getstate__()
     about = {name: as_metadata(state[name]) for name in ("version", "metadata")}
@@ -55,7 +55,7 @@ def to_entries(table: EmbeddingTable, by_key: bool = True, **more: Any) -> dict[
     entries = {SETTINGS: torch.frombuffer(padded, dtype=torch.uint8).clone()}
     state["stores"].get("waiting", {}).pop("values", None)  # which have no width
     for part, columns in state["stores"].items():
-        order = np.argsort(columns["keys"]) if by_key else slice(None)
+        order = np.argsort(columns["keys"])
         for name in list(columns):
             column = columns.pop(name)[order]  # so that only one column is held twice
             entries[f"{part}.{name}"] = to_tensor(column.view("i8") if name == "usage" else column)

@@ -2,11 +2,18 @@
 
 import copy
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import sparsetable as st
+from sparsetable._backend.config import to_settings
+from sparsetable._backend.routing import Routing
+from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.npy import Writer
+from sparsetable._checkpoint.saving import Lineage, Saving
+from sparsetable._shards.rows import ShardRows
 from tests.checkpoints.common import everything
 from tests.helpers import contents, run_python, train
 from tests.spill.test_same_table import twins
@@ -107,6 +114,23 @@ def test_each_shard_spills(new_sharded, spill, tmp_path):
     with new_sharded.load(tmp_path, shards=3, spill=spill, **tiers) as table:
         assert everything(train(table, 5, 1)) == everything(train(twin, 5, 1))
         assert table.cache_rows == 10 and os.listdir(spill)
+
+
+def test_a_shard_is_read_while_it_saves(spill, tmp_path, monkeypatch):
+    twin = train(twins(spill)[1], 20)
+    shard = ShardRows(twin._backend.snapshot(), {"cache_rows": 20, "spill": spill}, Routing(1), 0)
+    shard.backend.restore(twin._backend.snapshot())
+
+    def write(self, rows, real=Writer.write):
+        with ThreadPoolExecutor() as pool:
+            pool.submit(shard.read, twin.keys()[len(rows) % 50 :][:15], "init", False).result()
+        real(self, rows)
+
+    monkeypatch.setattr(Writer, "write", write)
+    with Saving(Folder.at(tmp_path), Lineage()) as saving:
+        settings = to_settings(twin._backend.config, twin._backend.counters)
+        saving.commit(settings, None, [shard.save(saving.order)], False)
+    assert everything(st.load(tmp_path)) == everything(twin)
 
 
 @pytest.mark.measures_memory
