@@ -5,8 +5,7 @@ it, there is no tensor to take and no stream to wait for.
 """
 
 import sys
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -27,12 +26,16 @@ def to_numpy(array: Any) -> Any:
     return array.get() if type(array).__module__ == "cupy" else np.asarray(array)
 
 
-def through_dlpack(from_dlpack: Callable[[Any], Any], array: Any, gpu: int) -> Any:
-    if not (torch := _torch_on_gpus()) or not isinstance(array, torch.Tensor):
-        return from_dlpack(array)
-    # Torch has a current device of its own, and exports neither a graph nor a lazy sign.
-    with torch.cuda.device(gpu):
-        return from_dlpack(array.detach().resolve_conj().resolve_neg())
+def for_dlpack(array: Any) -> Any:
+    """What to give `from_dlpack`. For a tensor, the caller must then wait for torch's stream.
+
+    A tensor's own `__dlpack__` refuses a per-thread stream, and a GPU that is not torch's current.
+    """
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return array
+    # Torch exports neither a graph nor a lazy sign.
+    return torch.utils.dlpack.to_dlpack(array.detach().resolve_conj().resolve_neg())
 
 
 def current_gpu() -> int | None:
@@ -40,9 +43,18 @@ def current_gpu() -> int | None:
     return int(torch.cuda.current_device()) if (torch := _torch_on_gpus()) else None
 
 
+class _Stream(NamedTuple):
+    """The CUDA stream protocol, which the streams of older versions of torch lack."""
+
+    stream: Any
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.stream.cuda_stream
+
+
 def current_stream(device: str) -> Any:
     """The framework's stream on a GPU, or None if it uses no GPU."""
-    return torch.cuda.current_stream(device) if (torch := _torch_on_gpus()) else None
+    return _Stream(torch.cuda.current_stream(device)) if (torch := _torch_on_gpus()) else None
 
 
 def release_gpu_memory() -> bool:

@@ -8,6 +8,8 @@ from importlib import import_module
 import numpy as np
 import pytest
 
+import sparsetable as st
+
 GPUS = ["cuda", "emulated"]
 
 
@@ -37,6 +39,7 @@ def _emulate():
     sys.modules["cupy"] = fake
     try:
         import_module("sparsetable._store.cuda.device")
+        import_module("sparsetable._store.cuda.context")._driver = lambda: fake.DRIVER
     finally:
         sys.modules["cupy"] = real
     return fake
@@ -102,6 +105,12 @@ for _name in "len", "iter", "contains", "getitem", "setitem", "delitem", "repr",
         f"__{_name}__",
         lambda self, *args, name=f"__{_name}__": to_host(getattr(self.table, name)(*args)),
     )
+
+
+def pair(gpu, dim, **settings):
+    """The same table on the CPU and on a GPU."""
+    there = st.EmbeddingTable(dim, device=gpu.name, seed=7, **settings)
+    return st.EmbeddingTable(dim, seed=7, **settings), SeenFromTheHost(there)
 
 
 def maker(kind, where):

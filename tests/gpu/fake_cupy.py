@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 import threading
 import weakref
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -29,36 +30,51 @@ _WAITS = {"get", "item", "tolist", "flatnonzero", "nonzero", "bincount"}
 class Machine:
     def __init__(self):
         self.waits = 0  # times that the host waited for the GPU
-        self.bytes = self.peak = 0
-        self.allocations_left = None  # until one fails
-        self.buffers = set()
+        self.contexts = {0}  # the devices that have one
+        self.buffers = {}
 
     def note(self, array):
-        """Count `array`'s memory, if it is new."""
+        """Allocate `array`'s memory, if it is new."""
         while isinstance(array.base, np.ndarray):
             array = array.base
-        if id(array) in self.buffers or not array.size:
-            return
-        if self.allocations_left is not None:
-            self.allocations_left -= 1
-            if self.allocations_left == -1:
-                raise real.cuda.memory.OutOfMemoryError(array.nbytes, self.bytes)
-        self.buffers.add(id(array))
-        self.bytes += array.nbytes
-        self.peak = max(self.peak, self.bytes)
-        weakref.finalize(array, self._free, id(array), array.nbytes)
+        if id(array) not in self.buffers and array.size and array.flags.owndata:
+            self.buffers[id(array)] = _current.allocator(array.nbytes)
+            weakref.finalize(array, self.buffers.pop, id(array))
 
-    def _free(self, name, nbytes):
-        self.buffers.discard(name)
-        self.bytes -= nbytes
+    def wait(self, after=None):
+        """Until the work in `after` is done, or else the current stream's."""
+        self.waits += 1
+        for work in list(_current.stream.after if after is None else after):
+            work.is_held = False
 
 
-class Current(threading.local):
+class MemoryPool:
     def __init__(self):
-        self.devices, self.streams = [0], []
+        self._used = 0
+
+    def malloc(self, nbytes):
+        self._used += nbytes
+        weakref.finalize(memory := Work(), self._free, nbytes)
+        return memory
+
+    def _free(self, nbytes):
+        self._used -= nbytes
+
+    def used_bytes(self):
+        return self._used
+
+    def free_bytes(self):
+        return -self._used
+
+    def free_all_blocks(self):
+        pass
 
 
-MACHINE, _current = Machine(), Current()
+class Work:
+    is_held = False
+
+
+MACHINE, _POOL = Machine(), MemoryPool()
 
 
 # ---- Arrays
@@ -84,7 +100,7 @@ def _wrap(value, device):
 
 
 def _call(function, args, kwargs=None, is_view=False):
-    devices = set() if is_view else {_current.devices[-1]}
+    devices = set() if is_view else {_current.device}
     args, kwargs = _unwrap(args, devices), kwargs or {}
     kwargs = {name: _unwrap(value, devices) for name, value in kwargs.items()}
     assert len(devices) == 1, f"{function} works on an array whose device is not current"
@@ -105,7 +121,8 @@ def _like(original, name, function):
 
     def call(*args, **kwargs):
         assert kwargs.keys() <= _keywords(original), f"CuPy's {name} does not take {list(kwargs)}"
-        MACHINE.waits += name in _WAITS
+        if name in _WAITS:
+            MACHINE.wait()
         is_view = name in _VIEWS and (name != "reshape" or args[0].flags.c_contiguous)
         is_same = name == "astype" and not kwargs.get("copy", True) and args[0].dtype == args[1]
         return _call(function, args, kwargs, is_view or (is_same and "order" not in kwargs))
@@ -139,7 +156,7 @@ class ndarray:
         return SimpleNamespace(ptr=self.host.ctypes.data)
 
     def get(self):
-        MACHINE.waits += 1
+        MACHINE.wait()
         return self.host.copy()
 
     def item(self):
@@ -151,8 +168,12 @@ class ndarray:
     def __array__(self, *args, **kwargs):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
 
-    def __dlpack__(self, **_):
-        raise BufferError("nothing else can read this device")
+    def __dlpack__(self, *, stream=None, **options):
+        """The capsule says that it is of the CPU, so that torch can take it."""
+        if stream is None:
+            raise BufferError("nothing on the host can read this device")
+        _STREAMS[0 if stream == 1 else stream].wait_event(_current.stream.record())
+        return self.host.__dlpack__(**options)
 
     def __dlpack_device__(self):
         return 2, self.device.id
@@ -172,11 +193,14 @@ class ndarray:
     def __getitem__(self, index):
         parts = index if isinstance(index, tuple) else (index,)
         arrays = [part for part in parts if isinstance(part, ndarray)]
-        MACHINE.waits += any(part.dtype == bool for part in arrays)
+        if any(part.dtype == bool for part in arrays):
+            MACHINE.wait()
         index = parts if ... in [p for p in parts if p is ...] else (*parts, ...)  # a 0-d view
         return _call(operator.getitem, (self, index), is_view=not arrays)
 
     def __setitem__(self, index, value):
+        if isinstance(index, ndarray) and index.dtype == bool and isinstance(value, ndarray):
+            MACHINE.wait()
         if isinstance(index, ndarray) and index.dtype != bool and isinstance(value, ndarray):
             assert len(np.unique(index.host)) == index.size, "which of these wins is undefined"
         _call(operator.setitem, (self, index, value))
@@ -206,12 +230,12 @@ def empty(shape, dtype):
     host = np.empty(shape, dtype)
     if host.nbytes < 1 << 24:
         host.reshape(-1).view(np.uint8)[:] = 0xA5
-    return ndarray(host, _current.devices[-1])
+    return ndarray(host, _current.device)
 
 
 def asarray(host, dtype=None, order=None):
     host = np.array(host, dtype, order=order or "K")
-    return ndarray(host.astype(host.dtype.newbyteorder("="), copy=False), _current.devices[-1])
+    return ndarray(host.astype(host.dtype.newbyteorder("="), copy=False), _current.device)
 
 
 array = asarray
@@ -222,14 +246,36 @@ def append(array, value):
 
 
 def from_dlpack(foreign):
-    return foreign.array
+    capsule = foreign
+    if hasattr(foreign, "__dlpack_device__"):
+        capsule = foreign.__dlpack__(stream=_current.stream.ptr or 1)
+    owner = SimpleNamespace(__dlpack__=lambda **_: capsule)
+    borrowed = np.from_dlpack(owner)
+    # NumPy takes a capsule without a version as read-only, and CuPy does not.
+    layout = {**borrowed.__array_interface__, "data": (borrowed.ctypes.data, False)}
+    host = np.asarray(SimpleNamespace(__array_interface__=layout, owner=borrowed))
+    return ndarray(host, _current.device)
 
 
 def get_default_memory_pool():
-    return SimpleNamespace(free_bytes=lambda: -MACHINE.bytes, free_all_blocks=lambda: None)
+    return _POOL
 
 
-# ---- Devices and streams. Work runs at once; a stream knows which events it has waited for.
+@contextmanager
+def using_allocator(allocator):
+    before, _current.allocator = _current.allocator, allocator
+    try:
+        yield
+    finally:
+        _current.allocator = before
+
+
+# ---- Devices and streams. Work runs at once; a stream knows what work it has waited for.
+
+
+def set_device(number):
+    MACHINE.contexts.add(number)
+    _current.device = number
 
 
 class Device:
@@ -237,63 +283,103 @@ class Device:
         self.id = number
 
     def __enter__(self):
-        _current.devices.append(self.id)
+        self._before = _current.device
+        set_device(self.id)
 
     def __exit__(self, *_):
-        _current.devices.pop()
+        set_device(self._before)
+
+
+def _context_state(device, flags, is_active):
+    is_active[0] = device.value in MACHINE.contexts
+
+
+DRIVER = SimpleNamespace(
+    cuDeviceGet=lambda device, number: operator.setitem(device, 0, number),
+    cuDevicePrimaryCtxGetState=_context_state,
+)
 
 
 class Event:
-    done = False
-
     def __init__(self, disable_timing=False):
-        self.after = {}
+        self.after = set()
+
+    @property
+    def done(self):
+        return not any(work.is_held for work in self.after)
 
     def synchronize(self):
-        MACHINE.waits += 1
+        MACHINE.wait(self.after)
+
+
+_STREAMS = weakref.WeakValueDictionary()
 
 
 class Stream:
-    def __init__(self, non_blocking=False):
-        self.ptr = id(self)
-        self.after = {self: 0}  # how many of each stream's launches come before this one's next
+    def __init__(self, non_blocking=False, ptr=None):
+        self.ptr = id(self) if ptr is None else ptr
+        self.after = set()  # the held work that comes before this stream's next
+        _STREAMS[self.ptr] = self
 
     def __enter__(self):
         _current.streams.append(self)
-        return self
+        return self.use()
 
     def __exit__(self, *_):
         _current.streams.pop()
+        _current.streams[-1].use()  # as CuPy does, whatever was current before
+
+    def use(self):
+        _current.stream = self
+        return self
 
     @staticmethod
     def from_external(stream):
-        return stream
+        return _STREAMS[stream.__cuda_stream__()[1]]
+
+    def hold(self):
+        """Add work that is not done until the host waits for it. CuPy has no such method."""
+        (work := Work()).is_held = True
+        self.after = {work, *(earlier for earlier in self.after if earlier.is_held)}
 
     def record(self, event=None):
         event = event or Event()
-        event.after = dict(self.after)
+        event.after = self.after
         return event
 
     def wait_event(self, event):
-        for stream, launches in event.after.items():
-            self.after[stream] = max(launches, self.after.get(stream, 0))
+        self.after = {work for work in self.after | event.after if work.is_held}
 
     def is_capturing(self):
         return False
 
     def synchronize(self):
-        MACHINE.waits += 1
+        MACHINE.wait(self.after)
 
 
-_DEFAULT_STREAM = Stream()
+Stream.null, Stream.ptds = Stream(ptr=0), Stream(ptr=2)
+
+
+class Current(threading.local):
+    def __init__(self):
+        self.device, self.allocator = 0, _POOL.malloc
+        self.stream, self.streams = Stream.null, [Stream.null]
+
+
+_current = Current()
 cuda = SimpleNamespace(
     Device=Device,
     Event=Event,
+    MemoryPool=MemoryPool,
     Stream=Stream,
-    get_current_stream=lambda: _current.streams[-1] if _current.streams else _DEFAULT_STREAM,
+    get_allocator=lambda: _current.allocator,
+    get_current_stream=lambda: _current.stream,
+    memory=SimpleNamespace(OutOfMemoryError=real.cuda.memory.OutOfMemoryError),
+    using_allocator=using_allocator,
     runtime=SimpleNamespace(
         CUDARuntimeError=real.cuda.runtime.CUDARuntimeError,
-        getDevice=lambda: _current.devices[-1],
+        getDevice=lambda: _current.device,
+        setDevice=set_device,
         pointerGetAttributes=lambda address: SimpleNamespace(type=0),
         getDeviceCount=lambda: 2,
         getDeviceProperties=lambda number: {"name": b"emulated"},
@@ -311,7 +397,7 @@ class Argument(ctypes.Structure):
 def _bytes_of(argument):
     """What CuPy would hand the driver."""
     if isinstance(argument, ndarray):
-        assert argument.flags.c_contiguous and argument.device.id == _current.devices[-1]
+        assert argument.flags.c_contiguous and argument.device.id == _current.device
         argument = argument.data.ptr
     if isinstance(argument, np.ndarray):
         assert argument.size == 1
@@ -349,8 +435,6 @@ class RawModule:
 
         def launch(grid, block, arguments):
             given = [Argument(raw, len(raw)) for raw in map(_bytes_of, arguments)]
-            stream = cuda.get_current_stream()
-            stream.after[stream] += 1
             fault = entry(
                 *grid, *block, (Argument * len(given))(*given), ctypes.c_size_t(len(given))
             )

@@ -1,5 +1,8 @@
 """What can be checked with the real CuPy and NVIDIA's compiler, but no GPU."""
 
+import tomllib
+from pathlib import Path
+
 import pytest
 
 from tests.gpu.devices import has_gpu
@@ -34,6 +37,14 @@ def test_every_variant_compiles_with_nvrtc(architecture):
         with ThreadPoolExecutor(2) as pool:
             assert len(list(pool.map(check, kernels.all_modules()))) == 72
     """)
+
+
+def test_no_extra_pins_the_cuda_toolkit_that_torch_pins():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    for extra in "cuda12", "cuda13":
+        needs = " ".join(project["optional-dependencies"][extra])
+        assert "nvrtc" in needs
+        assert "cuda-toolkit" not in needs and "[ctk]" not in needs
 
 
 @pytest.mark.parametrize("setup", ["sys.modules['cupy'] = None", "pass"])

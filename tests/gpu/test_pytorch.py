@@ -1,7 +1,9 @@
 """The layers on a GPU's table, beside the same on the CPU's.
 
-With the emulator, tensors stay on the CPU and share the emulated arrays' memory.
+With the emulator, tensors stay on the CPU, and share the emulated arrays' memory through DLPack.
 """
+
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,30 +18,28 @@ from sparsetable.torch import (
     EmbeddingBagCollection,
     SparseOptimizer,
     _bridge,
-    _functions,
     load,
     save,
     shard,
 )
 from tests.gpu.devices import has_gpu, to_host
+from tests.gpu.probes import count_waits, tensor_on
 from tests.pytorch.ranks import as_one_rank
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs torch with a GPU")
 
 
 @pytest.fixture
-def tensors_on(gpu, monkeypatch):
-    def new_tensor(shape, dtype, device):
-        array = device.xp.empty(shape, dtype)
-        return torch.from_numpy(array.host), array
+def tensors_on(gpu, torch_stream, monkeypatch):
+    def empty(*shape, device=None, real=torch.empty, **options):
+        if device == gpu.name:
+            return tensor_on(gpu, real(*shape, **options))
+        return real(*shape, device=device, **options)
 
-    if not has_gpu():
-        monkeypatch.setattr(_bridge, "from_dlpack", lambda array: torch.from_numpy(array.host))
-        monkeypatch.setattr(_functions, "new_tensor", new_tensor)
-        return "cpu"
-    if not torch.cuda.is_available():
-        pytest.skip("needs torch with a GPU")
-    return gpu.name
+    if has_gpu():
+        return gpu.name
+    monkeypatch.setattr(_bridge, "torch", SimpleNamespace(**{**vars(torch), "empty": empty}))
+    return "cpu"
 
 
 class Model(nn.Module):
@@ -103,14 +103,12 @@ def test_rows_on_a_gpu_follow_a_torch_optimizer_and_are_saved(gpu, tensors_on, t
     assert_alike(fresh[0], runs[0][0])
 
 
-def test_a_checked_gradient_is_not_grouped_again(emulated):
-    table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), device=emulated.name, capacity=9)
+def test_a_checked_gradient_is_not_grouped_again(gpu):
+    table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), device=gpu.name, capacity=9)
     table[[1, 2]] = 0
-    gradient = Gradient(emulated.put([1, 2, 1]), emulated.put(torch.ones(3, 2)))
+    gradient = Gradient(gpu.put([1, 2, 1]), gpu.put(torch.ones(3, 2)))
     step = table._backend.prepare(gradient)
-    before = emulated.machine.waits
-    table._backend.commit(step)
-    assert emulated.machine.waits == before
+    assert count_waits(gpu, lambda: table._backend.commit(step)) == 0
     table.erase(1)  # which moves key 2 to another slot
     table[3] = 0
     table._backend.commit(step)

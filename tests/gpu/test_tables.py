@@ -7,14 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import sparsetable as st
-from sparsetable._store import get_device
-from tests.gpu.devices import SeenFromTheHost
+from tests.gpu.devices import SeenFromTheHost, pair
 from tests.helpers import EDGE_KEYS, FLOAT_DTYPES, contents, each_optimizer, train
-
-
-def pair(gpu, dim, **settings):
-    there = st.EmbeddingTable(dim, device=gpu.name, seed=7, **settings)
-    return st.EmbeddingTable(dim, seed=7, **settings), SeenFromTheHost(there)
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES)
@@ -143,99 +137,3 @@ def test_a_full_table_takes_new_keys_for_ever(gpu):
         assert table.get(keys - 1).tolist() == [0, *keys[:-1]]
         assert table.erase(keys) == 64
     assert table.capacity == 64
-
-
-# ---- What a real GPU would show only as time, as a race or as a lack of memory
-
-
-def test_lookup_and_pool_do_not_wait_for_the_gpu(emulated):
-    table = st.EmbeddingTable(8, device=emulated.name, padding_key=0)
-    table.insert(np.arange(50))
-    host, before = np.arange(100), emulated.machine.waits
-    for keys in host, emulated.put(host), emulated.put(host.astype(np.int32)):
-        table.lookup(keys, out=table[keys])
-        table.index(keys), table.has_key(keys)
-        table.pool(keys.reshape(10, 10), mode="max")
-        table.pool(keys, [0, 30, 100], mode="mean", weights=emulated.put(np.ones(100)))
-    assert emulated.machine.waits == before
-    table.lookup(host[:50], missing="error")
-    assert emulated.machine.waits > before
-
-
-def test_streams_wait_for_each_other_only_where_they_must(emulated):
-    table = st.EmbeddingTable(8, optimizer=st.optim.SGD(1), device=emulated.name)
-    writer, reader, other = (emulated.xp.cuda.Stream() for _ in range(3))
-    with writer:
-        train(table, 1)
-    for stream in reader, other:
-        with stream:
-            table.lookup([1, 2])
-        assert stream.after[writer] == writer.after[writer] > 0
-    assert reader not in other.after
-    with writer:
-        train(table, 1)
-    assert writer.after[reader] == reader.after[reader] > 0
-    assert writer.after[other] == other.after[other] > 0
-
-
-def test_work_is_ordered_with_torchs_stream(emulated, monkeypatch):
-    table, theirs = st.EmbeddingTable(8, device=emulated.name), emulated.xp.cuda.Stream()
-    ours, theirs.after[theirs] = emulated.xp.cuda.get_current_stream(), 5
-    monkeypatch.setattr("torch.cuda.is_initialized", lambda: True)
-    monkeypatch.setattr("torch.cuda.current_stream", lambda number: theirs)
-    table.lookup([1])
-    assert (ours.after[theirs], theirs.after[ours]) == (5, ours.after[ours])
-    before = ours.after[ours]
-    with get_device(emulated.name).active(theirs):
-        table.lookup([1])
-    assert theirs.after[theirs] > 5
-    assert ours.after[ours] == before
-
-
-def test_growth_needs_little_more_than_the_final_memory(emulated, small_pages):
-    small_pages(1 << 18)
-    table = st.EmbeddingTable(32, optimizer=st.optim.Adagrad(), device=emulated.name)
-    machine = emulated.machine
-    others = machine.peak = machine.bytes
-    for start in range(0, 60_000, 500):
-        table.insert(np.arange(start, start + 500))
-    assert machine.peak - others < 1.15 * table.nbytes < 1.15 * 60_000 * (256 + 80)
-    table.clear()
-    assert machine.bytes - others < 4096
-
-
-CALLS = {
-    "set": lambda table, keys: table.set(keys, 1),
-    "add": lambda table, keys: table.add(keys, 1),
-    "insert": lambda table, keys: table.insert(keys),
-    "touch": lambda table, keys: table.touch(keys),
-    "update": lambda table, keys: table.update(keys, np.ones((len(keys), 4))),
-    "erase": lambda table, keys: table.erase(keys),
-    "reserve": lambda table, keys: table.reserve(1000),
-    "shrink": lambda table, keys: table.shrink(),
-    "clear": lambda table, keys: table.clear(),
-    "optimizer": lambda table, keys: setattr(table, "optimizer", st.optim.Adam()),
-}
-
-
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_running_out_of_memory_loses_nothing(emulated, small_pages, call):
-    small_pages(1024)
-    expected, table = pair(emulated, 4, optimizer=st.optim.Adagrad(0.1))
-    keys = np.arange(300) // 2 * 3
-    for each in expected, table:
-        each.insert(np.arange(100))
-    before, failures = contents(expected), 0
-    call(expected, keys)
-    while True:
-        emulated.machine.allocations_left = failures
-        try:
-            call(table, keys)
-            break
-        except MemoryError:
-            failures += 1
-        finally:
-            emulated.machine.allocations_left = None
-        assert contents(table) == before
-    assert failures or call is CALLS["clear"]
-    assert contents(table) == contents(expected)

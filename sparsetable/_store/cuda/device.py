@@ -10,6 +10,7 @@ import numpy as np
 
 from sparsetable._store import CPU, interop, place_of
 from sparsetable._store.base import Array, Device, Gradient, Layout, unrepeated, widened
+from sparsetable._store.cuda.context import on_gpu, on_stream, retrying_allocations
 from sparsetable._store.cuda.groups import Groups
 from sparsetable._store.cuda.pages import bind_copy
 from sparsetable._store.cuda.store import GpuStore
@@ -29,29 +30,17 @@ class Gpu(Device):
 
     @contextmanager
     def active(self, stream: Any = None) -> Iterator[None]:
-        with cupy.cuda.Device(self.number):
-            ours = cupy.cuda.get_current_stream()
-            theirs = interop.current_stream(self.name) if stream is None else stream
-            theirs = None if theirs is None else cupy.cuda.Stream.from_external(theirs)
-            if theirs is None or theirs.ptr == ours.ptr:
-                yield
-            elif stream is not None:
-                with theirs:
-                    yield
-            else:  # the caller may mean either, and each library reuses memory in its own order
-                ours.wait_event(theirs.record())
-                try:
-                    yield
-                finally:
-                    theirs.wait_event(ours.record())
+        with on_gpu(self.number), retrying_allocations(), on_stream(self.name, stream):
+            yield
 
     def asarray(self, array: Any) -> Array:
         if isinstance(array, cupy.ndarray) and array.device.id == self.number:
             return array
         if place_of(array) != self.name:  # another GPU's too, which spares ordering two devices
             return self._upload(CPU.asarray(array))
-        with self.active():
-            return interop.through_dlpack(cupy.from_dlpack, array, self.number)
+        exported = interop.for_dlpack(array)
+        with self.active():  # which puts CuPy's stream after torch's
+            return cupy.from_dlpack(exported)
 
     def _upload(self, array: np.ndarray[Any, Any]) -> Array:
         if array.dtype.kind in "OSUmM":

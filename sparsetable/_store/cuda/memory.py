@@ -9,7 +9,6 @@ import cupy
 from sparsetable._store.base import MAX_ROWS, Array, Column
 from sparsetable._store.cuda.index import Index
 from sparsetable._store.cuda.pages import UNPAGED, Pages
-from sparsetable._store.interop import release_gpu_memory
 
 _SCANNED = ("keys", "usage", "changed")  # narrow, and read as whole arrays: never in pages
 _WORTH_RETURNING = 64 << 20  # bytes, from CuPy's pool to the driver
@@ -22,6 +21,7 @@ class Memory:
         self.size = 0
         self.revision = 0  # grows with whatever makes a bound kernel's arguments wrong
         self.pages = {name: _new(name, column) for name, column in columns.items()}
+        self._retired: list[Pages] = []  # joined since the last write, and perhaps still being read
         self.index = Index(0, self.view("keys"))
 
     def share(self, arrays: dict[str, Array], index: Index) -> None:
@@ -33,6 +33,7 @@ class Memory:
         with self.replacing():
             empty = Memory({name: pages.column for name, pages in self.pages.items()})
             self.size, self.pages, self.index = 0, empty.pages, empty.index
+        self.free_retired()
 
     @property
     def capacity(self) -> int:
@@ -40,15 +41,22 @@ class Memory:
 
     @property
     def nbytes(self) -> int:
-        return self.index.nbytes + sum(pages.nbytes for pages in self.pages.values())
+        return self.index.nbytes + sum(p.nbytes for p in (*self.pages.values(), *self._retired))
 
     def view(self, name: str) -> Array:
         """A view of a column's rows. One that is in pages is joined first, for good."""
-        if len(self.pages[name].pages) > 1:
-            with self.replacing():
-                self.pages[name] = self.pages[name].joined()
-        pages = self.pages[name]
+        if len((pages := self.pages[name]).pages) > 1:
+            self._retired.append(pages)  # the caller may be one reader of several
+            pages = pages.joined()
+            cupy.cuda.get_current_stream().synchronize()  # before another stream can find it
+            self.pages[name], self.revision = pages, self.revision + 1
         return pages.pages[0][: self.size].reshape(self.size, *pages.column.shape)
+
+    def free_retired(self) -> None:
+        """Only a writer may, since its stream has waited for all the readers."""
+        if self._retired:
+            cupy.cuda.get_current_stream().synchronize()
+            self._retired = []
 
     def address(self, name: str) -> Any:
         """Of a scanned column, or None if there is none."""
@@ -64,14 +72,6 @@ class Memory:
     def grow(self, rows: int, with_spare: bool) -> None:
         if rows > MAX_ROWS:
             raise ValueError(f"a table holds at most {MAX_ROWS:,} rows; shard it to hold more")
-        try:
-            self._grow(rows, with_spare)
-        except MemoryError:
-            if not release_gpu_memory():
-                raise
-            self._grow(rows, with_spare)
-
-    def _grow(self, rows: int, with_spare: bool) -> None:
         before = {name: len(pages) for name, pages in self.pages.items()}
         try:
             for name, length in before.items():
@@ -87,6 +87,7 @@ class Memory:
 
     def shrink(self, rows: int, tolerance: int) -> None:
         """Cut each part down to `rows`, if it is over `tolerance` times as large."""
+        self.free_retired()
         for name in list(self.pages):
             if len(self.pages[name]) > tolerance * rows:
                 self._resize(name, rows)

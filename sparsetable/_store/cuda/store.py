@@ -211,6 +211,7 @@ class GpuStore(Store):
         return _Located(groups, slots, size + absent)
 
     def _make_room(self, batch: _Located) -> None:
+        self.memory.free_retired()
         if batch.size > self.memory.size:
             self.memory.grow(batch.size, with_spare=True)
             self.memory.index.tidy(self.column("keys"))
