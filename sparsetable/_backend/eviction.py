@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from sparsetable._store.base import (
     COUNT_BITS,
     SCRAMBLE,
@@ -29,42 +31,42 @@ def lowest(store: Store, count: int, order: str, spared: Array | None = None) ->
 
     Ties go by key, never by slot, so a store that was restored in another order chooses the same.
     """
-    xp, eligible = store.device.xp, None
+    device, xp, eligible = store.device, store.device.xp, None
     if not len(store):
         return xp.empty(0, "int64")
     if spared is not None:
-        eligible, found = xp.ones(len(store), bool), store.find(spared)
-        eligible[found[found >= 0]] = False
+        eligible = xp.ones(len(store) + 1, bool)
+        eligible[store.find(spared)] = False  # -1 lands in the extra entry
+        eligible = eligible[:-1]
     slots, ranks = _candidates(store, count, _ROTATIONS[order], eligible)
     if len(slots) <= count:
         return slots
     edge = xp.partition(ranks, count - 1)[count - 1]
-    chosen, tied = ranks < edge, xp.flatnonzero(ranks == edge)
-    room = count - int(xp.count_nonzero(chosen))
+    chosen, is_tied = ranks < edge, ranks == edge
+    below, ties = map(int, device.fetch(xp.count_nonzero(chosen), xp.count_nonzero(is_tied)))
+    tied, room = device.positions(is_tied, ties), count - below
     tie_breaks = store.take("keys", slots[tied]) * SCRAMBLE
     chosen[tied] = tie_breaks <= xp.partition(tie_breaks, room - 1)[room - 1]
-    return slots[xp.flatnonzero(chosen)]
+    return slots[device.positions(chosen, count)]
 
 
 def _candidates(store: Store, count: int, bits: int, eligible: Array | None) -> tuple[Array, Array]:
     """All eligible rows up to a rank that a sample suggests: `count` or more, if there are."""
-    xp, spaced = store.device.xp, slice(None, None, len(store) // _SAMPLE_ROWS | 1)
-    sample, tie_breaks = store.column("usage")[spaced], store.column("keys")[spaced] * SCRAMBLE
+    spaced = slice(None, None, len(store) // _SAMPLE_ROWS | 1)
+    columns = store.column("usage"), store.column("keys"), eligible
+    sample, keys, *kept = store.device.fetch(*(c[spaced] for c in columns if c is not None))
     expected = count * len(sample) / len(store)
-    if eligible is not None:
-        sample, tie_breaks = sample[eligible[spaced]], tie_breaks[eligible[spaced]]
+    if kept:
+        sample, keys = sample[kept[0]], keys[kept[0]]
     sample = sample >> bits | sample << (-bits % 64)
     at = int(expected + 3 * math.sqrt(expected)) + 1
     while True:
         rank, tie_break = 2**64 - 1, 2**63 - 1
         if at < len(sample):
-            rank = int(xp.partition(sample, at)[at])
-            below = int(xp.count_nonzero(sample < rank))
-            tie_break = int(xp.sort(tie_breaks[sample == rank])[at - below])
-        slots, ranks = store.ranked_up_to(bits, rank, tie_break)
-        if eligible is not None:
-            kept = xp.flatnonzero(eligible[slots])
-            slots, ranks = slots[kept], ranks[kept]
+            rank = int(np.partition(sample, at)[at])
+            below = int(np.count_nonzero(sample < rank))
+            tie_break = int(np.sort(keys[sample == rank] * SCRAMBLE)[at - below])
+        slots, ranks = store.eligible_up_to(bits, rank, tie_break, eligible)
         if len(slots) >= count or at >= len(sample):
             return slots, ranks
         at *= 4

@@ -3,12 +3,14 @@
 Those that are on this CPU and have no policy are planned and committed in one compiled call each.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeGuard
 
 from sparsetable._backend.interface import Backend, Outcome
 from sparsetable._backend.local import LocalBackend
-from sparsetable._store.base import Gradient
+from sparsetable._store.base import Device, Gradient, Store
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.cpu.store import CpuStore
 from sparsetable._store.lock import writing_all
@@ -64,7 +66,22 @@ def prepare_all(request: Request) -> JointStep:
                 return prepare_all(request)
     except (ArithmeticError, RuntimeError, ValueError):  # one at a time, they show which it was
         compiled, others = None, list(range(len(request.backends)))
-    return JointStep(request, compiled, {number: _prepare(request, number) for number in others})
+    ahead = _looked_ahead(request, others) if len(others) > 1 else request
+    return JointStep(request, compiled, {number: _prepare(ahead, number) for number in others})
+
+
+def _looked_ahead(request: Request, numbers: list[int]) -> Request:
+    """The same, with one wait for each GPU in place of one for each of its tables."""
+    gradients, stores = list(request.gradients), defaultdict[Device, dict[int, Store]](dict)
+    for number in numbers:
+        if type(backend := request.backends[number]) is LocalBackend:
+            stores[backend.device][number] = backend.store
+    with suppress(MemoryError, RuntimeError, ValueError):  # `_prepare` shows whose it is
+        for device, own in stores.items():
+            ahead = device.look_ahead(list(own.values()), [gradients[n] for n in own])
+            for number, gradient in zip(own, ahead, strict=True):
+                gradients[number] = gradient
+    return request._replace(gradients=gradients)
 
 
 def _prepare(request: Request, number: int) -> Any:

@@ -254,8 +254,9 @@ class LocalBackend:
         return Step(gradient, optimizer, config, store, plan) if is_current else None
 
     def _plan_step(self, gradient: Gradient, optimizer: Optimizer | None) -> Change:
-        change = self._new_change()
-        rule, change.counters = next_rule(self.config, optimizer, self.step, self._counters)
+        rule, counters = next_rule(self.config, optimizer, self.step, self._counters)
+        change = self._new_change()  # second, since a table that cannot step has no waiting keys
+        change.counters = counters
         change.plan_step(gradient, rule)
         return change
 

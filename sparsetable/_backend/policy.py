@@ -11,6 +11,7 @@ import numpy as np
 from sparsetable._backend import eviction
 from sparsetable._backend.changes import ChangeLog
 from sparsetable._backend.config import Counters, TableConfig
+from sparsetable._store import CPU
 from sparsetable._store.base import (
     MAX_TICK,
     Array,
@@ -60,6 +61,10 @@ class Edit:
     def plan_erase(self, keys: Array) -> None:
         self.erase = self.log.store.plan_erase(keys, self.write)
 
+    def plan_removal(self, keys: Array) -> None:
+        """`plan_erase` of distinct keys that are all there."""
+        self.erase = self.log.store.plan_removal(keys, self.write)
+
     def commit(self) -> None:
         if self.write is not None:
             self.log.store.run(self.write)
@@ -83,17 +88,22 @@ class Change:
 
     def plan_step(self, gradient: Gradient, rule: Rule) -> None:
         """A step, without the keys that have not yet been seen often enough."""
-        admitted = (
-            gradient if self.config.admit_after == 1 else self._plan_admission(gradient, rule)
-        )
-        self.rows.write = self.rows.log.store.plan_step(admitted, rule)
+        store = self.rows.log.store
+        if self.config.admit_after == 1:
+            self.rows.write = store.plan_step(gradient, rule)
+        else:
+            checked = store.check(gradient, rule)  # refused even where it would be dropped
+            if store.device is CPU:
+                self.rows.write = store.plan_step(self._plan_admission(checked), rule)
+            else:
+                admitted, absent = self._plan_summed_admission(checked)
+                self.rows.write = store.plan_checked_step(admitted, rule, absent)
         self._plan_bounds(gradient.keys, gradient.counts, is_step=True)
 
-    def _plan_admission(self, gradient: Gradient, rule: Rule) -> Gradient:
+    def _plan_admission(self, gradient: Gradient) -> Gradient:
         """Returns the terms that take part in the step."""
         store, waiting = self.rows.log.store, self.waiting.log.store
         xp, counts = store.device.xp, gradient.counts
-        gradient = store.check(gradient, rule)  # refused even where it would be dropped
         takes_part = store.has(gradient.keys)
         absent = xp.flatnonzero(~takes_part)
         keys, inverse, now = store.device.distinct(
@@ -112,6 +122,27 @@ class Change:
             counts = xp.ones(len(takes_part), np.int64) if counts is None else counts.copy()
             counts[lasts[ready, 0]] += earlier[ready]
         return gradient._replace(counts=counts).take(xp.flatnonzero(takes_part))
+
+    def _plan_summed_admission(self, summed: Gradient) -> tuple[Gradient, int]:
+        """The same in one wait for a GPU, and how many of those keys get a row.
+
+        It looks for every key among the waiting, which on the CPU would cost more than it saves.
+        """
+        store, waiting = self.rows.log.store, self.waiting.log.store
+        device, keys = store.device, summed.keys
+        now: Array = summed.counts
+        is_absent = ~store.has(keys)
+        earlier = counts_of(waiting.gather(keys, ["usage"])["usage"]).astype(np.int64) * is_absent
+        totals = earlier + now
+        waits = is_absent & (totals < self.config.admit_after)
+        is_ready = ~waits & (earlier > 0)
+        masks = waits, is_ready, is_absent, waits & ~waiting.has(keys)
+        left, ready, absent, unseen = map(int, device.fetch(*map(device.xp.count_nonzero, masks)))
+        rest, waiting.step = device.positions(waits, left), store.step + 1
+        self.waiting.write = waiting.plan_insert(keys[rest], now[rest], unseen)
+        self._plan_waiting_erasure(keys[device.positions(is_ready, ready)], keys)
+        admitted = summed._replace(counts=totals).take(device.positions(~waits, len(keys) - left))
+        return admitted, absent - left
 
     def plan_write(self, write: Plan, keys: Array, counts: Array | None) -> None:
         """A write that gives `keys` rows without admission."""
@@ -152,14 +183,14 @@ class Change:
                 )
                 keys, self.waiting.trim_to = store.device.xp.concatenate([admitted, oldest]), most
         if len(keys):
-            self.waiting.plan_erase(keys)
+            self.waiting.plan_removal(keys)
 
     def _plan_bounds(self, keys: Array, counts: Array | None, is_step: bool) -> None:
         """Count a write of `keys`, and evict what is then too much."""
         limit, clock, writes = self.config.max_rows, self.counters.clock, self.counters.writes
         if is_step:
             clock = 0
-        if limit is not None:
+        if limit is not None and (not is_step or self.config.evict == "lfu"):
             occurrences = len(keys) if counts is None else int(counts.sum())
             if not is_step:
                 clock += min(_TICK, _TICK * TICKS * occurrences // limit)
@@ -180,7 +211,7 @@ class Change:
         store = self.rows.log.store
         if self.config.returns_evicted and len(keys):
             self.evicted = store.rows_at(store.columns, slots)
-        self.rows.plan_erase(keys)
+        self.rows.plan_removal(keys)
         self.counters = self.counters._replace(evicted=self.counters.evicted + len(keys))
 
     # ---- Committing
@@ -211,7 +242,7 @@ class Change:
             if is_rows and self.config.returns_evicted:
                 own = store.rows_at(store.columns, slots)
                 evicted = join_chunks([evicted, own], store.device.xp)
-            edit.log.note_erased(store.run(store.plan_erase(keys)))
+            edit.log.note_erased(store.run(store.plan_removal(keys)))
             if is_rows:
                 self.evicted = evicted
                 self.counters = self.counters._replace(evicted=self.counters.evicted + len(keys))

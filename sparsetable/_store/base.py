@@ -328,6 +328,20 @@ class Device(ABC):
     def bag_numbers(self, offsets: Array, size: int) -> Array:
         """For each of the `size` keys, the bag that it is in."""
 
+    # ---- For a device that the host has to wait for, whenever it reads a number from it
+
+    def fetch(self, *arrays: Array) -> Sequence[Any]:
+        """Some small arrays of integers, on the host, in one wait."""
+        return arrays
+
+    def positions(self, mask: Array, count: int) -> Array:
+        """flatnonzero of a mask that has `count` set, with no wait."""
+        return mask.nonzero()[0]
+
+    def look_ahead(self, stores: Sequence[Store], gradients: Sequence[Gradient]) -> list[Gradient]:
+        """The same gradients. It waits once, for what each store's `plan_step` would wait for."""
+        return list(gradients)
+
 
 class Store(ABC):
     """Rows by key, in named columns: "keys", "values", "usage" and the optimizer's states.
@@ -475,6 +489,14 @@ class Store(ABC):
     def ranked_up_to(self, bits: int, rank: int, tie_break: int) -> tuple[Array, Array]:
         """Slots and ranks where (usage rotated by `bits`, key * SCRAMBLE) <= (rank, tie_break)."""
 
+    def eligible_up_to(
+        self, bits: int, rank: int, tie_break: int, eligible: Array | None
+    ) -> tuple[Array, Array]:
+        """`ranked_up_to`, among the slots of a mask."""
+        slots, ranks = self.ranked_up_to(bits, rank, tie_break)
+        kept = slice(None) if eligible is None else eligible[slots].nonzero()[0]
+        return slots[kept], ranks[kept]
+
     @abstractmethod
     def changed(self, add: bool = False) -> Array:
         """A byte for each row, or None until it is added. Any write but a step sets it to 0xFF."""
@@ -510,11 +532,28 @@ class Store(ABC):
 
     @abstractmethod
     def check(self, gradient: Gradient, rule: Rule) -> Gradient:
-        """Raise what `plan_step` would. Returns the gradient, with `largest` if that was found."""
+        """Raise what `plan_step` would. Returns the gradient, with `largest` if that was found.
+
+        On a GPU it comes back summed.
+        """
 
     @abstractmethod
     def plan_erase(self, keys: Array, after: Plan | None = None) -> Plan:
         """`after` is a plan that is committed first, and that makes none of `keys`."""
+
+    # The same for distinct keys, of which the caller knows what a GPU would have to be asked.
+
+    def plan_insert(self, keys: Array, counts: Array, absent: int) -> Plan:
+        """`plan_write` without rows. It need have no result."""
+        return self.plan_write(keys, None, counts)
+
+    def plan_checked_step(self, gradient: Gradient, rule: Rule, absent: int) -> Plan:
+        """`plan_step` of some keys of a summed gradient, which `check` has just returned."""
+        return self.plan_step(gradient, rule)
+
+    def plan_removal(self, keys: Array, after: Plan | None = None) -> Plan:
+        """`plan_erase` of keys that all have rows."""
+        return self.plan_erase(keys, after)
 
     @abstractmethod
     def is_current(self, plan: Plan) -> bool:

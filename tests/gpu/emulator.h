@@ -140,6 +140,11 @@ template <class T> static void atomicMin(T* address, T value) {
   if (value < *address) *address = value;
 }
 
+template <class T> static void atomicMax(T* address, T value) {
+  if (!emulator::roll(8)) emulator::give_way();
+  if (value > *address) *address = value;
+}
+
 template <class T> static T __shfl_xor_sync(unsigned mask, T value, int apart) {
   return emulator::shuffle(mask, value, threadIdx.x % 32 ^ apart);
 }

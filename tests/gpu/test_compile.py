@@ -10,7 +10,7 @@ from tests.helpers import run_python
 
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
-def test_every_variant_compiles_with_nvrtc(architecture):
+def test_every_variant_compiles_with_nvrtc_and_spills_no_register(architecture):
     pytest.importorskip("cupy")
     run_python(f"""
         import re
@@ -22,11 +22,14 @@ def test_every_variant_compiles_with_nvrtc(architecture):
         def check(module):
             program = nvrtc.createProgram(module.source(), "kernels.cu", [], [])
             # CuPy adds -ftz.
-            options = [*kernels.OPTIONS, "-ftz=true", "-arch=sm_{architecture}"]
+            options = [*kernels.OPTIONS, "-ftz=true", "-arch=sm_{architecture}", "-Xptxas=-v"]
             try:
                 nvrtc.compileProgram(program, options)
             finally:
-                assert not (log := nvrtc.getProgramLog(program)), log
+                log = nvrtc.getProgramLog(program)
+                assert not re.search("warning|error", log), log
+            spills = re.findall(r"(\\d+) bytes (?:spill|stack)", log)
+            assert set(spills) == {{"0"}}, (module.macros, log)
             ptx = nvrtc.getPTX(program).decode()
             assert nvrtc.getCUBIN(program)
             for name in re.findall(r"^KERNEL (\\w+)", module.source(), re.MULTILINE):

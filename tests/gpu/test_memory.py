@@ -1,6 +1,8 @@
 """How much of a GPU's memory a table takes, and what happens when there is no more."""
 
+import itertools
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -37,24 +39,28 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-def test_running_out_of_memory_loses_nothing(gpu, small_pages, call):
+BOUNDED = {"admit_after": 2, "max_rows": 200}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"), [*((name, {}) for name in CALLS), ("update", BOUNDED)], ids=str
+)
+def test_running_out_of_memory_loses_nothing(gpu, small_pages, name, settings):
     small_pages(1024)
-    expected, table = pair(gpu, 4, optimizer=st.optim.Adagrad(0.1))
+    expected, start = pair(gpu, 4, optimizer=st.optim.Adagrad(0.1), **settings)
     keys = np.arange(300) // 2 * 3
-    for each in expected, table:
+    for each in expected, start:
         each.insert(np.arange(100))
-    before, failures = contents(expected), 0
-    call(expected, keys)
-    while True:
-        try:
-            with gpu.xp.cuda.using_allocator(Allocator(gpu, left=failures)):
-                call(table, keys)
+    before = contents(expected)
+    CALLS[name](expected, keys)
+    for left in itertools.count():
+        table = start.copy()  # a new one, since what a failed call has grown may stay
+        with suppress(MemoryError), gpu.xp.cuda.using_allocator(Allocator(gpu, left)):
+            CALLS[name](table, keys)
             break
-        except MemoryError:
-            failures += 1
-        assert contents(table) == before
-    assert failures or call is CALLS["clear"]
+        # `insert` looks up its result once it has written.
+        assert contents(table) in ([before, contents(expected)] if name == "insert" else [before])
+    assert left or name in ("clear", "shrink")
     assert contents(table) == contents(expected)
 
 

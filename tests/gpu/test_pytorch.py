@@ -11,7 +11,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import sparsetable as st
-from sparsetable._store.base import Gradient
 from sparsetable.torch import (
     Embedding,
     EmbeddingBag,
@@ -103,16 +102,40 @@ def test_rows_on_a_gpu_follow_a_torch_optimizer_and_are_saved(gpu, tensors_on, t
     assert_alike(fresh[0], runs[0][0])
 
 
-def test_a_checked_gradient_is_not_grouped_again(gpu):
-    table = st.EmbeddingTable(2, optimizer=st.optim.SGD(1), device=gpu.name, capacity=9)
-    table[[1, 2]] = 0
-    gradient = Gradient(gpu.put([1, 2, 1]), gpu.put(torch.ones(3, 2)))
-    step = table._backend.prepare(gradient)
-    assert count_waits(gpu, lambda: table._backend.commit(step)) == 0
-    table.erase(1)  # which moves key 2 to another slot
-    table[3] = 0
-    table._backend.commit(step)
-    assert table[[2, 3]].tolist() == [[-2, -2], [0, 0]]
+def test_a_model_trains_through_a_cache_over_host_memory(gpu, tensors_on):
+    there = trained(Model("cpu", "mean", rows_device=gpu.name, cache_rows=8))
+    assert there.items.table.stats()["cached"] < len(there.items.table)
+    whole, keys = trained(Model("cpu", "mean", rows_device=gpu.name)), torch.arange(60)
+    assert torch.equal(there.items(keys), whole.items(keys))
+    assert torch.equal(there.bags(keys[:, None]), whole.bags(keys[:, None]))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"admit_after": 2, "max_rows": 30}, {"cache_rows": 8}], ids=str
+)
+def test_a_collection_on_a_gpu_trains_under_a_model_on_the_host(
+    gpu, tensors_on, torch_stream, settings
+):
+    def run(rows_device, settings):
+        torch.manual_seed(0)
+        features = {"a": "a", "b": st.Feature("b", "mean"), "c": st.Feature("a", "max")}
+        more = {"rows_device": rows_device, "seed": 1, "capacity": 99, **settings}
+        layer = EmbeddingBagCollection({"a": 4, "b": 8}, features, **more)
+        model = nn.Sequential(layer, nn.Linear(16, 1))
+        optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+        for step in range(4):
+            optimizer.zero_grad()
+            model({name: torch.randint(60, (9, 3)) for name in features}).square().sum().backward()
+            if step == 3 and rows_device != "cpu" and not settings:
+                with torch_stream:
+                    assert count_waits(gpu, optimizer.step) == 1
+            else:
+                optimizer.step()
+        assert layer.tables.device == rows_device
+        return model(dict.fromkeys(features, torch.arange(60)))
+
+    in_memory = {name: value for name, value in settings.items() if name != "cache_rows"}
+    assert_close(run(gpu.name, settings), run("cpu", in_memory))
 
 
 def test_a_table_moves_in_place(gpu):

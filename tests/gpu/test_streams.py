@@ -21,7 +21,8 @@ def table(gpu):
         yield table
 
 
-def test_streams_wait_for_each_other_only_where_they_must(gpu, table):
+def test_streams_wait_for_each_other_only_where_they_must(gpu, table, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: False)  # or all wait for its stream
     writer, reader, other = (gpu.xp.cuda.Stream(non_blocking=True) for _ in range(3))
     backend, keys, ones = table._backend, gpu.put([1, 2]), gpu.put(np.ones((2, 2), np.float32))
     gpu.xp.cuda.get_current_stream().synchronize()

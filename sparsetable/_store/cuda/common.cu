@@ -6,7 +6,11 @@ typedef long long i64;
 typedef unsigned char u8;
 
 // The kernels are bound by memory latency, so occupancy matters more than registers.
-#define KERNEL extern "C" __global__ void __launch_bounds__(256, 4)
+// A module that would spill them is compiled for fewer BLOCKS at a time.
+#ifndef BLOCKS
+#define BLOCKS 4
+#endif
+#define KERNEL extern "C" __global__ void __launch_bounds__(256, BLOCKS)
 #define NO_UNROLL _Pragma("unroll 1")
 #define EACH(v, count) _Pragma("unroll") for (int v = 0; v < (count); v++)
 

@@ -1,6 +1,6 @@
 """A GPU as a device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -9,11 +9,12 @@ import cupy
 import numpy as np
 
 from sparsetable._store import CPU, interop, place_of
-from sparsetable._store.base import Array, Device, Gradient, Layout, unrepeated, widened
+from sparsetable._store.base import Array, Device, Gradient, Layout, Store, unrepeated, widened
 from sparsetable._store.cuda.context import on_gpu, on_stream, retrying_allocations
-from sparsetable._store.cuda.groups import Groups
+from sparsetable._store.cuda.groups import Groups, packed
 from sparsetable._store.cuda.pages import bind_copy
 from sparsetable._store.cuda.store import GpuStore
+from sparsetable._store.cuda.survey import Surveyed
 
 _UNREGISTERED = 0  # cudaMemoryType of ordinary host memory
 
@@ -52,6 +53,28 @@ class Gpu(Device):
                 once = once.copy()
             uploaded = cupy.asarray(once, order="C")
         return uploaded if once.shape == array.shape else cupy.broadcast_to(uploaded, array.shape)
+
+    def fetch(self, *arrays: Array) -> Sequence[Any]:
+        joined = cupy.concatenate([array.astype(np.int64).reshape(-1) for array in arrays]).get()
+        parts = np.split(joined, np.cumsum([array.size for array in arrays])[:-1])
+        return [p.astype(a.dtype).reshape(a.shape) for p, a in zip(parts, arrays, strict=True)]
+
+    def positions(self, mask: Array, count: int) -> Array:
+        return packed(mask, count)
+
+    def look_ahead(self, stores: Sequence[Store], gradients: Sequence[Gradient]) -> list[Gradient]:
+        with self.active():
+            surveys = {
+                number: store.survey(gradients[number])
+                for number, store in enumerate(stores)
+                if isinstance(store, GpuStore) and store.layout.learns
+            }
+            fetched = self.fetch(*(survey.facts for survey in surveys.values())) if surveys else []
+        result = list(gradients)
+        for (number, survey), facts in zip(surveys.items(), fetched, strict=True):
+            result[number] = surveyed = Surveyed(*gradients[number])
+            surveyed.known = survey, survey.findings(facts)
+        return result
 
     def may_overlap(self, one: Array, other: Array) -> bool:
         # cupy.may_share_memory misses two views of a tensor that came through DLPack.

@@ -15,10 +15,18 @@ from sparsetable._store.cuda.pages import rows_of
 _SEED = secrets.randbits(63)  # no result depends on it; it keeps chosen keys from colliding
 
 
+def packed(is_kept: Array, length: int, values: Array | None = None) -> Array:
+    """values[is_kept], or else those positions, and then -1 up to `length`. It does not wait."""
+    result, ranks = cupy.full(length, -1, np.int64), cupy.cumsum(is_kept, dtype=np.int64)
+    KEYS.run("pack", len(is_kept), is_kept, ranks, values, result)
+    return result
+
+
 class Groups:
     """Position i of the batch is in group numbers[i], which is of keys[numbers[i]]."""
 
-    def __init__(self, batch: Array) -> None:
+    def __init__(self, batch: Array, is_counted: bool = True) -> None:
+        """Counting them is a wait. Without it, empty groups follow, up to the batch's size."""
         self.size = n = batch.size
         if n > MAX_BATCH:
             raise ValueError(f"one call writes at most {MAX_BATCH:,} keys, got {n:,}; split them")
@@ -28,16 +36,16 @@ class Groups:
         KEYS.run("note_firsts", n, batch, firsts, 2 * n, _SEED, places)
         KEYS.run("mark_firsts", n, firsts, places, self.is_first)
         ranks = cupy.cumsum(self.is_first, dtype=np.int32)
-        self.keys = cupy.empty(int(ranks[-1]) if n else 0, np.int64)
+        self.keys = cupy.zeros(int(ranks[-1]) if n and is_counted else n, np.int64)
         KEYS.run("number_groups", n, batch, firsts, places, ranks, self.numbers, self.keys)
-        self.may_be_hot = n - len(self) >= PIECE
+        self.most_repeats = n - len(self) + 1 if is_counted else n
 
     @classmethod
     def of_sorted(cls, numbers: Array, count: int) -> Self:
         """`count` groups, some of them empty, for `sums`. This does not wait for the GPU."""
         groups = object.__new__(cls)
         groups.size, groups.keys = len(numbers), cupy.arange(count)
-        groups.numbers, groups.may_be_hot = numbers.astype(np.int32), len(numbers) > PIECE
+        groups.numbers, groups.most_repeats = numbers.astype(np.int32), len(numbers)
         groups.order = cupy.arange(len(numbers))
         groups.starts = cupy.searchsorted(numbers, cupy.arange(count + 1))
         return groups
@@ -48,14 +56,14 @@ class Groups:
     @cached_property
     def order(self) -> Array:
         """The positions, group by group, and in batch order within each."""
-        if len(self) == self.size:
+        if self.most_repeats <= 1:
             return cupy.arange(self.size)
         return cupy.argsort(self.numbers, kind="stable")
 
     @cached_property
     def starts(self) -> Array:
         """Where each group begins in `order`, and where the last ends."""
-        starts = cupy.zeros(len(self) + 1, np.int64)
+        starts = cupy.full(len(self) + 1, self.size, np.int64)
         KEYS.run("find_starts", self.size, self.order, self.numbers, self.is_first, starts)
         return starts
 
@@ -78,7 +86,8 @@ class Groups:
         rows = kernels.vectorised(rows, width * rows.itemsize // max(vectors, 1))
         sources = self.order if gradient.sources is None else gradient.sources[self.order]
         weights = None if gradient.weights is None else gradient.weights[self.order]
-        pieces = cupy.empty((-(-self.size // PIECE) if self.may_be_hot else 0, width), rows.dtype)
+        count = -(-self.size // PIECE) if self.most_repeats > PIECE else 0
+        pieces = cupy.empty((count, width), rows.dtype)
         terms = rows_of(rows), vectors, sources, weights, self.starts, pieces
         teams = Teams.of(len(pieces), vectors)
         module.run("sum_later_pieces", teams, terms, self.order, self.numbers)

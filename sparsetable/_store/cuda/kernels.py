@@ -121,8 +121,10 @@ def copying(unit: int) -> Module:
 
 @cache
 def _rows(element: str, vector: int) -> Module:
-    files = ("rows.cu", "sum.cu", *(("read.cu",) if element in _FLOATS.values() else ()))
-    return Module(files, (("ELEMENT", element), ("VECTOR", vector), ("PIECE", PIECE)))
+    files = ("rows.cu", "sum.cu", *(("read.cu", "bounds.cu") * (element in _FLOATS.values())))
+    blocks = 2 if element in ("double", "u64") else 4
+    macros = {"ELEMENT": element, "VECTOR": vector, "PIECE": PIECE, "BLOCKS": blocks}
+    return Module(files, tuple(macros.items()))
 
 
 def for_rows(dtype: np.dtype[Any], width: int) -> tuple[Module, int]:
@@ -135,7 +137,8 @@ def for_rows(dtype: np.dtype[Any], width: int) -> tuple[Module, int]:
 @cache
 def stepping(rows: Module, formula: str) -> Module:
     """One formula a module, or each would need the registers of the largest."""
-    return Module(("rows.cu", "sum.cu", "step.cu"), (*rows.macros, ("FORMULA", formula.upper())))
+    files = "rows.cu", "sum.cu", "bounds.cu", "step.cu"
+    return Module(files, (*rows.macros, ("FORMULA", formula.upper())))
 
 
 def all_modules() -> list[Module]:

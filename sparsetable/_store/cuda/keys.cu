@@ -43,10 +43,10 @@ KERNEL index_keys(i64 n, Index index, const i64* keys) {
   if (i < n) insert_key(index, keys[i], i);
 }
 
-// Give distinct keys, which the index has, other slots.
+// Give distinct keys, which the index has, other slots. One that is to get EMPTY is left out.
 KERNEL redirect(i64 n, Index index, const i64* keys, const i64* slots) {
   i64 i = thread_number(), slot;
-  if (i >= n) return;
+  if (i >= n || slots[i] == EMPTY) return;
   Entry* entry = search(index, keys[i], &slot);
   if (slot != EMPTY) entry->slot = slots[i];
 }
@@ -118,7 +118,11 @@ KERNEL number_groups(
 
 KERNEL find_starts(i64 n, const i64* order, const int* numbers, const bool* is_first, i64* starts) {
   i64 i = thread_number();
-  if (i >= n) return;
-  if (is_first[order[i]]) starts[numbers[order[i]]] = i;
-  if (i == n - 1) starts[numbers[order[i]] + 1] = n;
+  if (i < n && is_first[order[i]]) starts[numbers[order[i]]] = i;
+}
+
+// Pack the values that are kept, or without values their positions. `ranks` is the running count.
+KERNEL pack(i64 n, const bool* is_kept, const i64* ranks, const i64* values, i64* packed) {
+  i64 i = thread_number();
+  if (i < n && is_kept[i]) packed[ranks[i] - 1] = values ? values[i] : i;
 }

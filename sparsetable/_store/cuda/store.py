@@ -28,13 +28,15 @@ from sparsetable._store.base import (
     matrix,
     usage_at,
 )
+from sparsetable._store.cpu.runtime import kernels as host
 from sparsetable._store.cuda import kernels
-from sparsetable._store.cuda.groups import Groups
+from sparsetable._store.cuda.groups import Groups, packed
 from sparsetable._store.cuda.index import ERASED
 from sparsetable._store.cuda.kernels import KEYS, Launch, Teams, stepping
 from sparsetable._store.cuda.lock import StreamLock
 from sparsetable._store.cuda.memory import Memory
 from sparsetable._store.cuda.pages import bind_copy
+from sparsetable._store.cuda.survey import Findings, Survey, Surveyed
 from sparsetable._store.overflow import largest_finite, overflow_error
 
 # In the order of the kernels' enums.
@@ -47,8 +49,8 @@ _NO_STATE = ((None, None, 0, 0), 0.0)
 
 
 class _Located(NamedTuple):
-    groups: Groups
-    slots: Array  # of each group. Absent keys have those that they are to get
+    keys: Array  # distinct
+    slots: Array  # Absent keys have those that they are to get
     size: int  # of the store, once they have
 
 
@@ -69,10 +71,14 @@ class GpuStore(Store):
         self.layout, self.device, self.lock = layout, device, StreamLock(device)
         self.columns, self.is_borrowed = layout.columns, False
         self.step = self.created = self.removals = self.version = 0
-        self.value_bound = self.state_bound = math.inf  # it tries each step instead
+        self.value_bound = self.state_bound = math.inf  # the host hears of them at each step
         self._states: list[str] = []
         self.memory = Memory(self.columns)
         self._kernels, self._vectors = kernels.for_rows(layout.dtype, layout.width)
+        self._bounds: Array = None  # bounds.cu's Bounds, if the table learns
+        if layout.learns:
+            with self.lock.writing:  # which orders other streams after it
+                self._bounds = cupy.zeros(2, np.int64)
 
     def __del__(self) -> None:
         with suppress(Exception):  # CUDA may have shut down
@@ -124,6 +130,11 @@ class GpuStore(Store):
         return memory.view("changed") if "changed" in memory.pages else None
 
     def ranked_up_to(self, bits: int, rank: int, tie_break: int) -> tuple[Array, Array]:
+        return self.eligible_up_to(bits, rank, tie_break, None)
+
+    def eligible_up_to(
+        self, bits: int, rank: int, tie_break: int, eligible: Array | None
+    ) -> tuple[Array, Array]:
         usage, is_low = self.column("usage"), cupy.empty(self.memory.size, bool)
         KEYS.run(
             "mark_ranked",
@@ -131,7 +142,7 @@ class GpuStore(Store):
             (usage, self.column("keys"), bits, rank, tie_break, SCRAMBLE),
             is_low,
         )
-        slots = cupy.flatnonzero(is_low)
+        slots = cupy.flatnonzero(is_low if eligible is None else is_low & eligible)
         usage = usage[slots]
         return slots, usage >> bits | usage << (-bits % 64)
 
@@ -201,14 +212,17 @@ class GpuStore(Store):
 
     # ---- Writing
 
-    def _locate(self, keys: Array) -> _Located:
+    def _locate(
+        self, keys: Array, absent: int | None = None, slots: Array | None = None
+    ) -> _Located:
+        """Of distinct keys. It waits, unless it is told how many are `absent`."""
         self.require_writable()
-        groups, size = Groups(keys), self.memory.size
-        slots = self.memory.index.find(groups.keys)
+        size, slots = self.memory.size, self.memory.index.find(keys) if slots is None else slots
+        if absent == 0 or not len(keys):
+            return _Located(keys, slots, size)
         ranks = cupy.cumsum(is_absent := slots < 0)
-        if absent := int(ranks[-1]) if len(groups) else 0:
-            slots = cupy.where(is_absent, ranks + (size - 1), slots)
-        return _Located(groups, slots, size + absent)
+        slots = cupy.where(is_absent, ranks + (size - 1), slots)
+        return _Located(keys, slots, size + (absent or int(ranks[-1])))
 
     def _make_room(self, batch: _Located) -> None:
         self.memory.free_retired()
@@ -220,92 +234,138 @@ class GpuStore(Store):
         self, batch: _Located, counts: Array | None, step: int, tick: int, draws: bool = True
     ) -> Plan:
         """What makes the absent keys' rows, and records a write as of `step`."""
-        (groups, slots, size), memory = batch, self.memory
+        self._make_room(batch)
+        (keys, slots, size), memory = batch, self.memory
         now = usage_at(step, tick)
         columns = *map(memory.address, ("keys", "usage", "changed")), memory.size, now, MAX_COUNT
-        counts = groups.counts(counts) if self.layout.counted else None
-        index, keys = memory.index.struct, groups.keys
-        note = KEYS.bind("note_writes", len(keys), index, columns, keys, slots, counts)
+        note = KEYS.bind(
+            "note_writes", len(keys), memory.index.struct, columns, keys, slots, counts
+        )
         starts = size > memory.size and self._vectors and (draws or self._states)
         teams = Teams.of(len(keys) if starts else 0, self._vectors)
         start = self._kernels.bind("first_rows", teams, self._table(), keys, slots, int(draws))
         return Plan([note, start], size, step, memory.revision)
 
+    def _counts(self, groups: Groups, counts: Array | None) -> Array | None:
+        return groups.counts(counts) if self.layout.counted else None
+
+    def _measuring(self, slots: Array) -> Launch:
+        """What keeps the bounds true, once these rows have been written."""
+        teams = Teams.of(0 if self._bounds is None else len(slots), self._vectors)
+        return self._kernels.bind("measure_rows", teams, self._table(), slots, self._bounds)
+
     def plan_write(
         self, keys: Array, rows: Array | None, counts: Array | None = None, tick: int = 0
     ) -> Plan:
-        groups, slots, _ = batch = self._locate(keys)
+        _, slots, _ = batch = self._locate((groups := Groups(keys)).keys)
         is_new = groups.is_first & (slots >= self.memory.size)[groups.numbers]
-        self._make_room(batch)
-        plan = self._plan(batch, counts, self.step, tick, draws=rows is None)
+        plan = self._plan(batch, self._counts(groups, counts), self.step, tick, draws=rows is None)
         if rows is not None:
-            values = self._matrix("values")
-            plan.launches.append(bind_copy(len(groups), values, slots, rows, groups.lasts()))
+            write = bind_copy(len(groups), self._matrix("values"), slots, rows, groups.lasts())
+            plan.launches.extend([write, self._measuring(slots)])
         return plan._replace(result=is_new)
 
+    def plan_insert(self, keys: Array, counts: Array, absent: int) -> Plan:
+        return self._plan(self._locate(keys, absent), counts, self.step, 0)
+
     def plan_put(self, chunk: Chunk) -> Plan:
-        groups, slots, _ = batch = self._locate(chunk["keys"])
-        self._make_room(batch)
-        plan, lasts = self._plan(batch, None, self.step, 0, draws=False), groups.lasts()
+        _, slots, _ = batch = self._locate((groups := Groups(chunk["keys"])).keys)
+        plan = self._plan(batch, self._counts(groups, None), self.step, 0, draws=False)
+        lasts = groups.lasts()
         for name in chunk.keys() - {"keys"}:
             rows = matrix(chunk[name])
             plan.launches.append(bind_copy(len(groups), self._matrix(name), slots, rows, lasts))
+        plan.launches.append(self._measuring(slots))
         return plan
 
     def plan_add(self, keys: Array, rows: Array, counts: Array | None, tick: int) -> Plan:
-        groups, slots, _ = batch = self._locate(keys)
+        _, slots, _ = batch = self._locate((groups := Groups(keys)).keys)
         terms, teams = groups.terms(Gradient(keys, rows)), Teams.of(len(groups), self._vectors)
-        self._make_room(batch)
-        plan = self._plan(batch, counts, self.step, tick)
-        plan.launches.append(self._kernels.bind("add_groups", teams, self._table(), terms, slots))
+        plan = self._plan(batch, self._counts(groups, counts), self.step, tick)
+        add = self._kernels.bind("add_groups", teams, self._table(), terms, slots)
+        plan.launches.extend([add, self._measuring(slots)])
         return plan
+
+    # ---- Steps
+
+    def survey(self, gradient: Gradient) -> Survey:
+        with self.lock.reading:
+            return Survey(gradient, self.memory, self._bounds)
 
     def check(self, gradient: Gradient, rule: Rule) -> Gradient:
-        self._try(gradient, rule)
-        return gradient
+        return self._checked(gradient, rule)[0]
 
     def plan_step(self, gradient: Gradient, rule: Rule) -> Plan:
-        batch, teams, arguments = self._try(gradient, rule)
-        self._make_room(batch)
-        plan = self._plan(batch, gradient.counts, self.step + 1, 0)
-        module = stepping(self._kernels, rule.formula)
-        plan.launches.append(module.bind("take_step", teams, self._table(), *arguments, plan.step))
+        return self._plan_step(*self._checked(gradient, rule), rule)
+
+    def plan_checked_step(self, gradient: Gradient, rule: Rule, absent: int) -> Plan:
+        return self._plan_step(gradient, self._locate(gradient.keys, absent), rule)
+
+    def _checked(self, gradient: Gradient, rule: Rule) -> tuple[Gradient, _Located]:
+        """The gradient's sums and their rows. Only a step that may overflow is tried."""
+        self.require_writable()
+        known = gradient.known if isinstance(gradient, Surveyed) else None
+        if known is not None and known[0].is_current(self.memory):
+            found = known[1]
+        else:
+            survey = Survey(gradient, self.memory, self._bounds)
+            found = survey.findings(survey.facts.get())
+        batch = self._locate(found.summed.keys, found.absent, found.slots)
+        if len(batch.keys) and not self._surely_fits(found, rule):
+            culprit = cupy.full(1, len(batch.keys), np.uint64)
+            limits = map(largest_finite, (self.layout.dtype, self.layout.read_dtype))
+            self._stepping("try_step", found.summed, batch, rule, *limits, culprit)()
+            if (position := culprit.item()) < len(batch.keys):
+                raise overflow_error(int(batch.keys[position]))
+        return found.summed, batch
+
+    def _surely_fits(self, found: Findings, rule: Rule) -> bool:
+        # A NaN goes first, where max() keeps it.
+        value = max(found.value_bound, 1.01 * (self.layout.first or _ZEROS).largest)
+        state = max([found.state_bound, *(self.columns[name].first for name in self._states)])
+        return host.surely_fits(rule, self.layout, found.summed.largest or 0.0, value, state)
+
+    def _plan_step(self, summed: Gradient, batch: _Located, rule: Rule) -> Plan:
+        plan = self._plan(batch, summed.counts, self.step + 1, 0)
+        step = self._stepping("take_step", summed, batch, rule, plan.step, self._bounds)
+        plan.launches.append(step)
         return plan
 
-    def _try(self, gradient: Gradient, rule: Rule) -> tuple[_Located, Teams, tuple[Any, ...]]:
-        """Run the step without writing. That reads about as much as bounding it would."""
-        groups, slots, _ = batch = self._locate(gradient.keys)
+    def _stepping(
+        self, name: str, summed: Gradient, batch: _Located, rule: Rule, *more: Any
+    ) -> Launch:
         numbers = tuple(map(float, (rule.weight_decay, *rule.settings, 0, 0, 0, 0)[:6]))
-        arguments = groups.terms(gradient), numbers, groups.keys, slots
-        teams, culprit = Teams.of(len(groups), self._vectors), cupy.full(1, len(groups), np.uint64)
-        limit, module = largest_finite(self.layout.dtype), stepping(self._kernels, rule.formula)
-        module.run("try_step", teams, self._table(), *arguments, limit, culprit)
-        if (group := culprit.item()) < len(groups):
-            raise overflow_error(int(groups.keys[group]))
-        return batch, teams, arguments
+        arguments = self._table(), (summed.rows, summed.sources), numbers, batch.keys, batch.slots
+        teams = Teams.of(len(batch.keys), self._vectors)
+        return stepping(self._kernels, rule.formula).bind(name, teams, *arguments, *more)
+
+    # ---- Erasing, and committing
 
     def plan_erase(self, keys: Array, after: Any = None) -> Plan:
+        keys = Groups(keys).keys
+        return self.plan_removal(keys[self.memory.index.find(keys) >= 0], after)
+
+    def plan_removal(self, keys: Array, after: Any = None) -> Plan:
         self.require_writable()
-        memory, keys = self.memory, Groups(keys).keys
+        memory, count = self.memory, len(keys)
         before = after or Plan([], memory.size, self.step, memory.revision - 1)
-        slots = memory.index.find(keys)
-        found = cupy.flatnonzero(slots >= 0)
-        keys, slots, size = keys[found], slots[found], before.size - len(found)
-        plan = Plan([], size, before.step, before.revision + 1, keys)
-        if not len(keys):
+        plan = Plan([], size := before.size - count, before.step, before.revision + 1, keys)
+        if not count:
             return plan
-        # As on the CPU, the rows that stay past the new size move into the holes before it.
-        stays = cupy.ones(len(keys), bool)
-        stays[slots[slots >= size] - size] = False
-        holes, movers = slots[slots < size], cupy.flatnonzero(stays) + size
-        targets = cupy.concatenate([cupy.full(len(keys), ERASED, np.int64), holes])
+        # As on the CPU, the rows that stay past the new size move into the holes before it. Both
+        # lists are filled up with -1, which the kernels skip, so the host need not know how many.
+        slots, stays = memory.index.find(keys), cupy.ones(count + 1, bool)
+        stays[cupy.maximum(slots - size, -1)] = False
+        holes = packed(slots < size, count, slots)
+        movers = packed(stays[:-1], count, cupy.arange(size, before.size))
+        targets = cupy.concatenate([cupy.full(count, ERASED, np.int64), holes])
         # The movers' keys are read at the commit, since `after` may yet have to write them.
         touched = cupy.concatenate([keys, movers])
         plan.launches.extend(
             [
-                bind_copy(len(movers), touched[:, None], len(keys), memory.pages["keys"], movers),
+                bind_copy(count, touched[:, None], count, memory.pages["keys"], movers),
                 KEYS.bind("redirect", len(touched), memory.index.struct, touched, targets),
-                *(bind_copy(len(holes), p, holes, p, movers) for p in memory.pages.values()),
+                *(bind_copy(count, p, holes, p, movers) for p in memory.pages.values()),
             ]
         )
         return plan
@@ -345,6 +405,8 @@ class GpuStore(Store):
                 kept = {name: p for name, p in memory.pages.items() if name not in self._states}
                 memory.pages = kept | fresh
             self.version += 1
+            if self._bounds is not None:
+                self._bounds[1:].fill(0)
         self._states, self.columns = list(states), {**self.layout.columns, **states}
 
     @property
@@ -370,4 +432,6 @@ class GpuStore(Store):
         self.require_writable()
         size = self.memory.size
         self.memory.clear()
+        if self._bounds is not None:
+            self._bounds.fill(0)
         self.version, self.removals = self.version + 1, self.removals + size
