@@ -6,8 +6,8 @@ HEADERS := $(shell find sparsetable -name '*.h')
 DEV := .venv/dev.installed
 ASV := .venv/asv.machine
 
-.PHONY: demo test lint sanitize portable gpu-sanitize wheel-check soak hosts scoreboard bench \
-	bench-check bench-compare bench-history clean
+.PHONY: demo test lint sanitize portable gpu-check gpu-sanitize wheel-check soak hosts scoreboard \
+	bench bench-check bench-compare bench-history clean
 .PRECIOUS: .venv/%.installed
 
 demo: .venv/examples.installed
@@ -38,9 +38,14 @@ sanitize portable: $(DEV)
 		tests/test_cpu.py tests/test_first_values.py tests/test_keys.py \
 		tests/test_misuse.py $(MORE) $(ARGS)
 
-# Needs a GPU, and compute-sanitizer from NVIDIA's toolkit.
+# For a machine with a GPU and no network: it uses $(PYTHON) and its packages as they are.
+gpu-check:
+	$(PYTHON) -m tests.gpu.check $(ARGS)
+
+# Needs a GPU, and compute-sanitizer from NVIDIA's toolkit. That makes every launch wait.
 gpu-sanitize: $(DEV)
-	compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -q --timeout 0 -k 'gpu or cuda' $(ARGS)
+	compute-sanitizer --error-exitcode 1 $(BIN)/python -m pytest -q --timeout 0 \
+		-k '(gpu or cuda) and not (test_streams or test_waits or test_memory)' $(ARGS)
 
 wheel-check: $(DEV)
 	$(BIN)/python -m tests.check_install $(or $(ARGS),$(PYTHON))
