@@ -26,7 +26,7 @@ lint: $(DEV)
 # The kernels' tests on another build (see setup.py), made in a copy of the tree.
 sanitize: RUN := ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)"
-sanitize: MORE := tests/gpu/test_operators.py tests/gpu/test_tables.py
+sanitize: MORE := tests/gpu/test_operators.py tests/gpu/test_tables.py tests/gpu/test_waits.py
 sanitize portable: $(DEV)
 	rm -rf build/$@ && mkdir -p build/$@
 	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/$@
