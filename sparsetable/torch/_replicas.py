@@ -111,7 +111,9 @@ class Replicas:
                 left[store] -= len((chunk := self._from_first(None))["keys"])
                 yield {name: chunk[name] for name in names}
 
-        sections = {name: Section(*size, partial(chunks, name)) for name, size in sizes.items()}
+        sections = {
+            n: Section(kinds, rows, partial(chunks, n)) for n, (kinds, rows) in sizes.items()
+        }
         _state.require_fit(table, outline.config.astype(table.dtype))
         _state.restore(
             table, [converted(replace(outline, sections=sections), table.dtype)], metadata
