@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,8 +10,13 @@ import numpy as np
 from sparsetable._arrays import as_factor
 from sparsetable._backend.interface import Backend
 from sparsetable._checks import one_of
-from sparsetable._store.base import Array, Gradient
+from sparsetable._keys import are_keys, copy_offsets
+from sparsetable._store.base import Array, Gradient, Layout
+from sparsetable._store.cpu.runtime import kernels
 from sparsetable.keys import as_keys, batch_shape
+
+MODES = ("sum", "mean", "max")  # in the order of the kernels' enum
+_new_tuple = tuple.__new__  # a NamedTuple's own constructor takes twice as long
 
 
 class Bags(NamedTuple):
@@ -21,13 +27,16 @@ class Bags(NamedTuple):
     shape: tuple[int, ...]  # of the result, without the row's
 
 
-def as_bags(backend: Backend, keys: Array, offsets: Any, mode: str, weights: Any) -> Bags:
+def as_bags(
+    backend: Backend, keys: Array, offsets: Any, mode: str, weights: Any, has_last: bool = True
+) -> Bags:
     device = backend.device
-    one_of("mode", mode, ("sum", "mean", "max"))
+    if type(mode) is not str or mode not in MODES:
+        one_of("mode", mode, MODES)
     if offsets is not None:
         if keys.ndim != 1:
             raise ValueError(f"with offsets, keys must be flat, got shape {keys.shape}")
-        offsets = as_offsets(offsets, "offsets", len(keys), "len(keys)")
+        offsets = as_offsets(offsets, "offsets", len(keys), "len(keys)", has_last)
         shape: tuple[int, ...] = (len(offsets) - 1,)
     elif keys.ndim:
         shape = batch_shape(keys, "keys")[:-1]  # empty bags count too
@@ -41,28 +50,30 @@ def as_bags(backend: Backend, keys: Array, offsets: Any, mode: str, weights: Any
             device, weights, backend.config.layout.read_dtype, keys.shape, "weights"
         )
         weights = weights.flatten()
-    return Bags(keys.reshape(-1), device.asarray(offsets), mode, weights, shape)
+    flat = keys if keys.ndim == 1 else keys.reshape(-1)
+    return _new_tuple(Bags, (flat, device.asarray(offsets), mode, weights, shape))
 
 
-def as_offsets(given: Any, name: str, end: int, counted: str) -> Array:
+def as_offsets(given: Any, name: str, end: int, counted: str, has_last: bool = True) -> Array:
     """A checked copy on the host, where no other thread has it. `counted` says what `end` is."""
     try:
-        offsets = as_keys(given, name=name).copy()
+        given = given if are_keys(given) else as_keys(given, name=name)
     except (TypeError, OverflowError):
         raise ValueError(f"{name} must be integers, got {reprlib.repr(given)}") from None
-    if offsets.ndim != 1 or not offsets.size:
-        raise ValueError(f"{name} must be a flat list that starts at 0, got shape {offsets.shape}")
+    offsets, is_in_order = copy_offsets(given, end, has_last)
+    if is_in_order and given.ndim == 1:
+        return offsets
+    if given.ndim != 1 or not offsets.size:
+        raise ValueError(f"{name} must be a flat list that starts at 0, got shape {given.shape}")
     if offsets[0] != 0 or offsets[-1] != end:
         raise ValueError(
             f"{name} must start at 0 and end at {counted}, {end}; got {offsets[0]} and "
             f"{offsets[-1]}. It has one entry more than the groups that it marks."
         )
-    if (falls := offsets[1:] < offsets[:-1]).any():
-        at = falls.argmax()
-        raise ValueError(
-            f"{name} must never fall, got {offsets[at]} then {offsets[at + 1]} at position {at}"
-        )
-    return offsets
+    at = (offsets[1:] < offsets[:-1]).argmax()
+    raise ValueError(
+        f"{name} must never fall, got {offsets[at]} then {offsets[at + 1]} at position {at}"
+    )
 
 
 def pool_with_winners(backend: Backend, bags: Bags, missing: str) -> tuple[Array, Array]:
@@ -86,6 +97,26 @@ def bag_gradient(backend: Backend, bags: Bags, rows: Array, winners: Array | Non
         with np.errstate(over="ignore", invalid="ignore"):  # the step refuses what is not finite
             rows = rows / xp.where(totals == 0, np.inf, totals)[:, None]
     return Gradient(bags.keys, rows, numbers, bags.weights)
+
+
+def kernel_feature(
+    table: int, column: int, width: int, mode: str, padding_key: int | None
+) -> tuple[int, ...]:
+    """A Feature of joint/bags.pxi."""
+    return table, column, width, MODES.index(mode), padding_key is not None, padding_key or 0
+
+
+@lru_cache(256)
+def _lone_feature(width: int, mode: str, padding_key: int | None) -> Array:
+    return np.array([kernel_feature(0, 0, width, mode, padding_key)], np.int64)
+
+
+def summed_bag_gradient(layout: Layout, bags: Bags, rows: Array) -> Gradient | None:
+    """`bag_gradient` on the CPU, summed by one thread; or None if the step should do that."""
+    feature = _lone_feature(layout.width, bags.mode, layout.padding_key)
+    inputs = [(bags.keys, bags.offsets, bags.weights)]
+    features = kernels.Features(feature, layout.read_dtype, inputs, None, len(bags.offsets) - 1)
+    return kernels.sum_by_table(features, rows)[0]
 
 
 def bag_totals(backend: Backend, bags: Bags, numbers: Array) -> Array:

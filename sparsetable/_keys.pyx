@@ -9,6 +9,7 @@ from cpython.memoryview cimport PyMemoryView_Check
 from cpython.object cimport PyObject
 from cpython.unicode cimport PyUnicode_AsUTF8AndSize
 from libc.stdint cimport UINT64_MAX, int64_t, uint8_t, uint64_t
+from libc.string cimport memcpy
 
 from sparsetable._store.cpu.intrinsics cimport prefetch
 from sparsetable._store.formulas cimport mix
@@ -31,6 +32,23 @@ def are_keys(keys):
         and cnp.PyArray_TYPE(keys) == cnp.NPY_INT64
         and cnp.PyArray_ISCARRAY_RO(keys)
     )
+
+
+def copy_offsets(cnp.ndarray given not None, int64_t end, bint has_last):
+    """A copy of flat keys, with `end` after them unless `has_last`, and whether it is in order.
+
+    That is, whether it goes from 0 to `end` and never falls.
+    """
+    cdef cnp.npy_intp i, n = cnp.PyArray_SIZE(given), size = n + (not has_last)
+    cdef cnp.ndarray copy = cnp.PyArray_SimpleNew(1, &size, cnp.NPY_INT64)
+    cdef uint64_t* offsets = <uint64_t*>cnp.PyArray_DATA(copy)
+    cdef uint64_t signs = 0
+    memcpy(offsets, cnp.PyArray_DATA(given), 8 * n)
+    if not has_last:
+        offsets[n] = end
+    for i in range(1, size):
+        signs |= offsets[i] | offsets[i] - offsets[i - 1]
+    return copy, size > 0 and not (signs >> 63 or offsets[0] or offsets[size - 1] != <uint64_t>end)
 
 
 cdef inline bint fits(integer, uint64_t* bits) except -1:

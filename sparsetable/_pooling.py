@@ -11,15 +11,13 @@ import numpy as np
 
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.joint import cpu_backends
-from sparsetable._bags import Bags, as_offsets, bag_gradient, pool_with_winners
+from sparsetable._bags import Bags, as_offsets, bag_gradient, kernel_feature, pool_with_winners
 from sparsetable._batches import ToKeys, as_inputs
 from sparsetable._checks import reworded
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Gradient
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable.keys import as_keys
-
-MODES = ("sum", "mean", "max")  # in the order of the kernels' enum
 
 
 class Placed(NamedTuple):
@@ -69,10 +67,9 @@ class Pooling:
         self._local = cpu_backends(backends) if is_uniform else None
 
     def _kernel_entry(self, feature: Placed) -> tuple[int, ...]:
-        """features.pxi's Feature."""
         layout = self.configs[feature.table].layout
-        place = feature.table, feature.columns.start, layout.width, MODES.index(feature.mode)
-        return *place, layout.padding_key is not None, layout.padding_key or 0
+        place = feature.table, feature.columns.start, layout.width
+        return kernel_feature(*place, feature.mode, layout.padding_key)
 
     def _blame(self, number: int, error: Exception) -> Exception:
         feature = self.features[number]
@@ -114,6 +111,10 @@ class Pooling:
             )
         keys, offsets = asarray(bags.keep()[own]), asarray(offsets - offsets[0])
         return backend, Bags(keys, offsets, feature.mode, weights, (bags.samples,))
+
+    def keep(self, bags: kernels.Features) -> None:
+        """Take what `gradients` needs, so that the caller may reuse its buffers."""
+        (bags.number if self._sums_at_once else bags.keep)()
 
     def pool(self, bags: kernels.Features, missing: str | None = None) -> Array:
         rules = self.missing if missing is None else [missing] * len(self.missing)

@@ -12,11 +12,12 @@ from sparsetable._arrays import as_factor
 from sparsetable._backend.config import MISSING
 from sparsetable._backend.interface import Outcome, frozen_together
 from sparsetable._backend.joint import Request, commit_all, prepare_all
+from sparsetable._bags import MODES
 from sparsetable._checkpoint.collection import CollectionHistory
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checks import instance_of, one_of
 from sparsetable._collective_pooling import new_pooling
-from sparsetable._pooling import MODES, Pooling
+from sparsetable._pooling import Pooling
 from sparsetable._store.base import Array
 from sparsetable._store.signals import uninterrupted
 from sparsetable.table import SparseTable

@@ -6,6 +6,7 @@ Every optimizer is lazy: a row outside the batch does not move, and neither does
 import math
 from abc import ABC, abstractmethod
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -17,6 +18,7 @@ from sparsetable._store.base import Column, Layout, Rule
 __all__ = ["FTRL", "SGD", "Adagrad", "Adam", "AdamW", "Optimizer", "RowwiseAdagrad"]
 
 _ANY_LAYOUT = Layout((1,), np.dtype(np.float32))
+_rule = lru_cache(256)(Rule)  # a step asks for one for each table, and most are equal
 
 
 @dataclass
@@ -104,8 +106,8 @@ class SGD(Optimizer):
 
     def rule(self, count: int) -> Rule:
         if self.momentum:
-            return Rule("momentum", (self.lr, self.momentum, self.nesterov), self.weight_decay)
-        return Rule("sgd", (self.lr,), self.weight_decay)
+            return _rule("momentum", (self.lr, self.momentum, self.nesterov), self.weight_decay)
+        return _rule("sgd", (self.lr,), self.weight_decay)
 
 
 @dataclass
@@ -122,7 +124,7 @@ class Adagrad(Optimizer):
         return _like_rows(layout, "sum", first=self.initial_accumulator_value)
 
     def rule(self, count: int) -> Rule:
-        return Rule("adagrad", (self.lr, self.eps), self.weight_decay)
+        return _rule("adagrad", (self.lr, self.eps), self.weight_decay)
 
 
 @dataclass
@@ -133,7 +135,7 @@ class RowwiseAdagrad(Adagrad):
         return {"sum": Column((), layout.read_dtype, self.initial_accumulator_value)}
 
     def rule(self, count: int) -> Rule:
-        return super().rule(count)._replace(formula="rowwise_adagrad")
+        return _rule("rowwise_adagrad", (self.lr, self.eps), self.weight_decay)
 
 
 @dataclass
@@ -161,7 +163,7 @@ class Adam(Optimizer):
     def rule(self, count: int) -> Rule:
         beta1, beta2 = self.betas
         lr = self.lr * math.sqrt(1 - beta2**count) / (1 - beta1**count)
-        return Rule("adam", (lr, 1 - beta1, 1 - beta2, self.eps, self._kept()))
+        return _rule("adam", (lr, 1 - beta1, 1 - beta2, self.eps, self._kept()))
 
     def _kept(self) -> float:
         return 1.0
@@ -195,4 +197,4 @@ class FTRL(Optimizer):
         return _like_rows(layout, "z", "n")
 
     def rule(self, count: int) -> Rule:
-        return Rule("ftrl", (self.lr, self.beta, self.l1, self.l2))
+        return _rule("ftrl", (self.lr, self.beta, self.l1, self.l2))

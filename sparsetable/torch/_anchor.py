@@ -63,6 +63,8 @@ class Anchor(nn.Parameter):
         anchor.handle, anchor._one = torch.tensor(number, device="cpu"), torch.ones_like(data)
         anchor._hooks, anchor._after_hooks = OrderedDict(), OrderedDict()
         anchor._copies = WeakValueDictionary()
+        # Every call reads these, and Python finds an instance's attributes sooner than its class's.
+        anchor.pending = anchor.replicas = anchor.lineage = anchor.exported = None
         return anchor
 
     @classmethod

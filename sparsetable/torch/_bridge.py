@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from sparsetable._arrays import BFLOAT16
+from sparsetable._keys import are_keys
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Device, unrepeated
 from sparsetable._store.interop import current_stream
@@ -36,7 +37,7 @@ def to_tensor(array: Array) -> Tensor:
     """A tensor over the same memory, on the same device."""
     if not isinstance(array, np.ndarray):
         return from_dlpack(array)
-    if array.dtype == BFLOAT16:  # unknown to from_numpy
+    if array.itemsize == 2 and array.dtype == BFLOAT16:  # unknown to from_numpy
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -56,6 +57,8 @@ def new_tensor(
 def to_keys(input: Any, device: Device, name: str = "keys") -> Array:
     if type(input) is Tensor and input.dtype in _INDEX_DTYPES and (device is CPU or input.is_cpu):
         input = input.numpy() if input.is_cpu else input.cpu().numpy()
+        if device is CPU and are_keys(input):
+            return input
     return as_keys(input, device, name)
 
 

@@ -132,7 +132,10 @@ def _follow(optimizer: Optimizer) -> None:
 def _step(optimizer: Optimizer, own: list[tuple[Anchor, _Group]]) -> None:
     ranks = catch_up([anchor for anchor, _ in own])
     # Any rule is refused before a table takes one on.
-    rules = [(a, group, lazy_rule(optimizer, group)) for a, group in own if has_step(a)]
+    due = [(anchor, group) for anchor, group in own if has_step(anchor)]
+    groups = {id(group): group for _, group in due}
+    by_group = {number: lazy_rule(optimizer, group) for number, group in groups.items()}
+    rules = [(anchor, group, by_group[id(group)]) for anchor, group in due]
     for anchor, _, rule in rules:
         _check_rule(optimizer, anchor, rule)
     counts = {id(anchor): _step_count(optimizer, anchor, group) for anchor, group in own}

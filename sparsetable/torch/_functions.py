@@ -2,12 +2,18 @@
 
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.autograd.function import Function, once_differentiable
 
 from sparsetable._backend.interface import Backend
-from sparsetable._bags import Bags, as_bags, bag_gradient, bag_totals, pool_with_winners
+from sparsetable._bags import (
+    Bags,
+    as_bags,
+    bag_gradient,
+    bag_totals,
+    pool_with_winners,
+    summed_bag_gradient,
+)
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Gradient
 from sparsetable.torch._anchor import Anchor
@@ -19,6 +25,9 @@ from sparsetable.torch._bridge import (
     to_tensor,
     uncompiled,
 )
+
+# The terms' elements up to which their sums stay in cache, and backward is the place to add them.
+_SUMMED_AT_ONCE = 1 << 19
 
 
 def lookup(backend: Backend, keys: Array) -> Tensor:
@@ -59,30 +68,33 @@ def to_bags(
     """Check torch's arguments. A table's offsets always have the last."""
     keys = to_keys(input, backend.device)
     if offsets is not None:
-        offsets = starts = to_keys(offsets, CPU, "offsets")
-        if starts.ndim != 1:
-            raise ValueError(f"offsets must be flat, got shape {starts.shape}")
-        if not has_last:
-            offsets = np.empty_like(starts, shape=len(starts) + 1)
-            offsets[:-1], offsets[-1] = starts, keys.size
+        offsets = to_keys(offsets, CPU, "offsets")
+        if offsets.ndim != 1:
+            raise ValueError(f"offsets must be flat, got shape {offsets.shape}")
     elif keys.ndim == 1:
         raise ValueError("a 1-D input needs offsets, where each bag starts; or make it 2-D")
-    return as_bags(backend, keys, offsets, mode, weights)
+    return as_bags(backend, keys, offsets, mode, weights, has_last)
 
 
 def pool(backend: Backend, bags: Bags, with_winners: bool = False) -> tuple[Tensor, Array | None]:
     """Each bag's row; and for the gradient of "max", the position that each element is from."""
     config, winners = backend.config, None
-    if with_winners and bags.mode == "max":
+    keys, offsets, mode, weights, shape = bags
+    if with_winners and mode == "max":
         rows, winners = pool_with_winners(backend, bags, config.missing)
     else:
-        rows = backend.pool(bags.keys, bags.offsets, bags.mode, bags.weights, config.missing)
-    tensor = to_tensor(rows.reshape(bags.shape + config.layout.shape))
-    return tensor if tensor.is_cpu else tensor.clone(), winners  # as in `lookup`; bags are few
+        rows = backend.pool(keys, offsets, mode, weights, config.missing)
+    tensor = to_tensor(rows if len(shape) == 1 else rows.reshape(shape + config.shape))
+    # As in `lookup`; bags are few.
+    return tensor if backend.device is CPU or tensor.is_cpu else tensor.clone(), winners
 
 
 def pool_gradient(backend: Backend, bags: Bags, winners: Array | None, grad: Tensor) -> Gradient:
     device, layout = backend.device, backend.config.layout
+    if device is CPU and winners is None and len(bags.keys) * layout.width <= _SUMMED_AT_ONCE:
+        rows = (grad.to_dense() if grad.is_sparse else grad).numpy(force=True)
+        if summed := summed_bag_gradient(layout, bags, rows.reshape(-1, layout.width)):
+            return summed.without(layout.padding_key)
     with active(device):
         rows = copy_to_array(grad, device).reshape(-1, layout.width)
         return bag_gradient(backend, bags, rows, winners).without(layout.padding_key)
@@ -113,7 +125,7 @@ class Pool(Function):
         ctx: Any, anchor: Anchor, weights: Tensor | None, backend: Backend, bags: Bags
     ) -> Tensor:
         """`weights` are given only if they learn."""
-        ctx.anchor, ctx.bags = anchor, bags._replace(keys=bags.keys.copy())
+        ctx.anchor, ctx.bags = anchor, Bags(bags.keys.copy(), *bags[1:])
         pooled, ctx.winners = pool(backend, bags, with_winners=True)
         if weights is not None:
             ctx.weights_shape, ctx.weights_device = weights.shape, weights.device

@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from sparsetable.optim import SGD, Optimizer
+from sparsetable.torch._private import own_parameters
+from sparsetable.torch._step import Update
 from sparsetable.torch.modules import TableModule
 
 
@@ -16,7 +18,8 @@ class TableGroup:
     """
 
     def __init__(self, name: str, modules: list[TableModule]) -> None:
-        self.name, self._modules = name, [(module, module.anchor) for module in modules]
+        self.name, self._modules = name, modules
+        self._given = [(own_parameters(module), module.anchor) for module in modules]
         self.anchors = list(dict.fromkeys(module.anchor for module in modules))
         self.table = self.anchors[0].table
         self.settings: dict[str, Any] = {"params": list(self.anchors), "kind": None}
@@ -24,14 +27,13 @@ class TableGroup:
         self._began_without_rate = self.table.optimizer is None
         self._own: Optimizer | None = None  # the table's optimizer, as last seen
         self._assignments: Mapping[str, object] = {}  # and those to it
-        self._rule: Optimizer | None = None
-        self._rates: dict[str, Any] = {}  # those of `_rule`
+        self._update = Update(name, self.anchors, None)
+        self._rates: dict[str, Any] = {}  # those of its rule
         self.agree()
 
     def __getstate__(self) -> dict[str, Any]:
         self.agree()
-        modules = [module for module, _ in self._modules]
-        return {"name": self.name, "_modules": modules, "settings": self.settings}
+        return {"name": self.name, "_modules": self._modules, "settings": self.settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         TableGroup.__init__(self, state["name"], state["_modules"])
@@ -69,18 +71,19 @@ class TableGroup:
     def _see(self, own: Optimizer | None) -> None:
         self._own, self._assignments, self._rates = own, own.assignments if own else {}, {}
 
-    def rule(self) -> Optimizer | None:
-        """The table's optimizer at the group's rates; None if those are its own."""
-        for module, anchor in self._modules:
-            if module.anchor is not anchor:
+    def update(self) -> Update:
+        """The next step: by the table's optimizer, at the group's rates."""
+        for parameters, anchor in self._given:
+            if parameters["anchor"] is not anchor:
                 raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")
         self.agree()
         if not (self._rates and self._rates.items() <= self.settings.items()):
             own = self._own
             rates = {name: self.settings[name] for name in (own.__getstate__() if own else ())}
             rule = own and replace(own, **rates)
-            self._rule, self._rates = None if rule == own else rule, rates
-        return self._rule
+            self._update = Update(self.name, self.anchors, None if rule == own else rule)
+            self._rates = rates
+        return self._update
 
     def check_state(self, state: dict[str, Any]) -> None:
         if state["kind"] != self.settings["kind"]:

@@ -18,20 +18,23 @@ class State(Enum):
     CLEARED = auto()  # zero_grad came while it was due: that step may have it, and no later one
 
 
+_OPEN = State.OPEN  # an enum's members are slow to look up
+
+
 class Pending:
     """The terms of every backward pass since the last step. They are summed only on demand."""
 
-    state = State.OPEN
     # The next four describe the sum as it is, so a new term resets them.
     is_summed = False
     is_averaged = False  # over the ranks
     is_unscaled = False  # by a GradScaler
     view: Tensor | None = None  # of the summed rows, once torch has asked for them
     averaged_counts: Array | None = None  # of the first keys, if all ranks have those
-    _later = 0  # keys in all terms but the first
+    _later: list[Gradient] | None = None  # all terms but the first
+    _later_keys = 0
 
     def __init__(self, device: Device, term: Gradient) -> None:
-        self.device, self._terms = device, [term]
+        self.device, self.state, self._first = device, _OPEN, term
 
     @classmethod
     def averaged(cls, device: Device, shares: Gradient) -> "Pending":
@@ -59,29 +62,35 @@ class Pending:
     def add(self, term: Gradient) -> None:
         self.state, self.view = State.OPEN, None
         self.is_summed = self.is_averaged = self.is_unscaled = False
-        self._later += len(term.keys) + 1
-        self._terms.append(term)
+        self._later = self._later or []
+        self._later.append(term)
+        self._later_keys += len(term.keys) + 1
         # Memory stays in proportion to the distinct keys, and time to the terms.
-        if self._later > 2 * len(self._terms[0].keys):
+        if self._later_keys > 2 * len(self._first.keys):
             self.summed()
 
     def summed(self) -> Gradient:
         """One row and count for each key, in order of first appearance. They may be changed."""
         if not self.is_summed:
             if (term := self.joined()).is_summed:  # what is known of its rows may not last
-                self._terms = [Gradient(term.keys, term.rows, counts=term.counts)]
+                term = Gradient(term.keys, term.rows, counts=term.counts)
             else:
                 with active(self.device):
-                    self._terms = [self.device.reduce_by_key(term)]
-            self.is_summed, self._later = True, 0
-        return self._terms[0]
+                    term = self.device.reduce_by_key(term)
+            self._first, self._later, self._later_keys, self.is_summed = term, None, 0, True
+        return self._first
 
     def joined(self) -> Gradient:
         """All terms as one, in which keys may repeat."""
-        if len(self._terms) == 1:
-            return self._terms[0]
+        if self._later is None:
+            return self._first
         with active(self.device):
-            return Gradient.concatenate(self._terms, self.device)
+            return Gradient.concatenate([self._first, *self._later], self.device)
+
+    def for_step(self) -> Gradient:
+        """As `joined`. If the step then refuses it, any zero_grad drops it."""
+        self.state = _OPEN
+        return self._first if self._later is None else self.joined()
 
 
 def no_gradient(backend: Backend) -> Gradient:

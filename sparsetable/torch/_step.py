@@ -14,7 +14,7 @@ from sparsetable.optim import Optimizer
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._bridge import active
 from sparsetable.torch._owners import prepare_on
-from sparsetable.torch._pending import State, no_gradient
+from sparsetable.torch._pending import no_gradient
 from sparsetable.torch._replicas import Replicas
 
 
@@ -101,14 +101,11 @@ def _on_torchs_streams(backends: list[Backend]) -> AbstractContextManager[Any]:
 
 
 def _gradient(update: Update) -> Gradient:
-    terms = []
-    for anchor in update.anchors:
-        if (pending := anchor.pending) is not None:
-            pending.state = State.OPEN  # if the step refuses it, any zero_grad drops it
-            terms.append(pending.joined())
-    if len(terms) == 1:
-        return terms[0]
-    backend = update.anchors[0].table._backend
+    anchors = update.anchors
+    if len(anchors) == 1 and (pending := anchors[0].pending) is not None:
+        return pending.for_step()
+    terms = [anchor.pending.for_step() for anchor in anchors if anchor.pending is not None]
+    backend = anchors[0].table._backend
     with active(backend.device):
         return Gradient.concatenate(terms, backend.device) if terms else no_gradient(backend)
 

@@ -22,6 +22,9 @@ class RuleSource(Enum):
     TORCH = "torch"  # as NONE, after a torch optimizer did
 
 
+_TORCH = RuleSource.TORCH  # an enum's members are slow to look up
+
+
 class Training:
     """An anchor's optimizers. None is kept alive from here."""
 
@@ -43,7 +46,7 @@ class Training:
 
     def claim(self, owner: Optimizer) -> None:
         self._owner, self._unused, self.skipped = ref(owner), 0, 0
-        if self.source is RuleSource.TORCH:
+        if self.source is _TORCH:
             self.source = RuleSource.NONE
 
     def note_step(self) -> None:

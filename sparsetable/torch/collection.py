@@ -183,7 +183,7 @@ def _pooled(pooling: Pooling, bags: Any) -> Tensor:
 class Pool(Function):
     @staticmethod
     def forward(ctx: Any, pooling: Pooling, bags: Any, *anchors: Anchor) -> Tensor:
-        bags.keep()  # the caller may reuse its buffer before backward
+        pooling.keep(bags)
         rows = _pooled(pooling, bags)
         ctx.inputs = pooling, bags, pooling.winners(bags), anchors
         return rows

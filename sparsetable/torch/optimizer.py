@@ -20,7 +20,7 @@ from sparsetable.torch._following import TAKEN, OwnsTables
 from sparsetable.torch._group import TableGroup
 from sparsetable.torch._private import is_observed
 from sparsetable.torch._replicas import Replicas, catch_up, replicas_of
-from sparsetable.torch._step import Update, has_step, take_step
+from sparsetable.torch._step import has_step, take_step
 from sparsetable.torch._training import CLOCK, RuleSource
 from sparsetable.torch.modules import TableModule
 
@@ -185,13 +185,12 @@ class SparseOptimizer(Optimizer, OwnsTables):
         CLOCK.steps += 1
         ranks, updates = self._catch_up(), []
         for group in self._groups:
-            rule = group.rule()
-            is_due = False
+            update, is_due = group.update(), False
             for anchor in group.anchors:
                 anchor.training.claim(self)
-                is_due |= has_step(anchor)
+                is_due = is_due or has_step(anchor)
             if is_due:
-                updates.append(Update(group.name, group.anchors, rule))
+                updates.append(update)
         take_step(updates, ranks, None if self.dense is None else self.dense.step)
         return loss
 

@@ -273,3 +273,13 @@ def test_it_equals_torchrec_on_its_own_input(weighted):
     )
     with pytest.raises(ValueError, match="a stride for each key"):
         ours(ragged)
+
+
+def test_numbered_keys_outlive_the_callers_buffer():
+    layer = EmbeddingBagCollection({"a": 4}, init=st.init.Constant(0), optimizer=st.optim.SGD(1))
+    pooled = layer({"a": (keys := torch.tensor([[7, 7, 7], [7, 8, 7]]))})
+    keys.zero_()
+    pooled.sum().backward()
+    SparseOptimizer(layer).step()
+    assert layer.tables["a"].keys().tolist() == [7, 8]
+    assert layer.tables["a"][[7, 8]].tolist() == [[-5] * 4, [-1] * 4]

@@ -349,3 +349,15 @@ def test_only_the_adapter_needs_torch():
             print(error)
     """
     assert "sparsetable[torch]" in run_python(code)
+
+
+@pytest.mark.parametrize("bags", [50, 40_000])
+def test_each_call_of_a_bag_is_summed_in_order_whatever_its_size(bags):
+    layer = EmbeddingBag(8, mode="sum", init=st.init.Constant(0), optimizer=st.optim.SGD(1))
+    sums = np.zeros((3, 5, 8), np.float32)
+    for own in sums:
+        keys, grad = torch.randint(5, (bags, 2)), torch.randn(bags, 11)[:, 3:]
+        layer(keys).backward(grad)
+        np.add.at(own, keys.numpy(), grad[:, None].numpy())
+    SparseOptimizer(layer).step()
+    assert layer.table[range(5)].tolist() == (-(sums[0] + sums[1] + sums[2])).tolist()

@@ -2,8 +2,8 @@
 # take the lock themselves, so no signal handler runs inside one. For the rest, the caller holds it.
 #
 # Uses: arrays, rows/row, rows/magnitude, index/buckets, index/growth, index/build, index/packing,
-#   table, rows/first_values, reading/read, reading/pool, grouping/group, grouping/sum,
-#   writing/write, writing/update, writing/overflow, writing/erase
+#   table, rows/first_values, reading/read, reading/pool, reading/plain_sums, grouping/group,
+#   grouping/sum, writing/write, writing/update, writing/overflow, writing/erase
 
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
@@ -52,6 +52,7 @@ cdef void apply_change(Change* change) noexcept nogil:
 
 
 @cython.final
+@cython.no_gc
 cdef class Plan:
     """A write's grouped keys and working memory, good while the table is at `revision`."""
 
@@ -80,7 +81,8 @@ cdef Plan new_step(gradient, rule, uint64_t tick=0):
     keys, rows, sources, weights, counts, top, is_summed = <tuple>gradient
     cdef Plan plan = new_plan(UPDATING, keys, counts, tick)
     rows = as_matrix(rows)
-    plan.sources, plan.inputs, plan.is_summed = sources, (rows, weights), is_summed
+    plan.sources, plan.is_summed = sources, is_summed
+    plan.inputs = rows if weights is None else (rows, weights)
     set_rule(&plan.change.update, rule)
     plan.change.update.terms = terms_of(rows, weights)
     if rule is not None:
@@ -225,7 +227,8 @@ cdef class Core:
         cdef Py_ssize_t rows = min(job.read.chunk, job.read.n)
         _memory = new_scratch(&job.scratch, rows * read_row(&self.table).nbytes, threads)
         job.tasks = pieces(job.read.n + job.bags, job.read.chunk)
-        self.run_read(pool_task, &job.read, job.tasks, work, threads, keys)
+        cdef Task task = plain_sum_task if sums_in_place(&job, 8) else pool_task
+        self.run_read(task, &job.read, job.tasks, work, threads, keys)
         return out
 
     # ---- Writing. A plan groups the batch and allocates; only its commit changes the table.
@@ -237,7 +240,7 @@ cdef class Core:
                 "table.copy() gives one that can be changed"
             )
 
-    cdef int begin(self, Plan plan, bint is_parallel) except -1:
+    cdef int begin(self, Plan plan, bint is_parallel, Arena memory=None) except -1:
         """Give a plan the memory to group its keys in this table."""
         if self.is_borrowed:
             self.require_writable()
@@ -245,6 +248,7 @@ cdef class Core:
         plan.batch = new_batch(
             &self.table, plan.keys, plan.sources, plan.counts,
             LINE if plan.change.kind == ERASING else nbytes, is_parallel, NULL, 0, plan.is_summed,
+            memory,
         )
         plan.change.write.table, plan.change.write.groups = &self.table, &plan.batch.job
         plan.revision = self.revision

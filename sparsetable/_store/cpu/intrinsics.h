@@ -59,7 +59,34 @@ template <int BYTES, class T> ST_FN void add_bytes(T* to, const T* row, T weight
   *(vector*)to += weight * *(const vector*)row;
 }
 template <class T> ST_FN void add_vector(T* to, T* row, T w) { add_bytes<VECTOR>(to, row, w); }
+template <class T> ST_FN void add_32_bytes(T* to, T* row, T w) { add_bytes<32>(to, row, w); }
 template <class T> ST_FN void add_16_bytes(T* to, T* row, T w) { add_bytes<16>(to, row, w); }
+
+// top = max(top, abs(row)), for as many floats as `top` holds. They order as their bits do.
+template <class T> ST_FN void keep_magnitudes(T* top, const float* row) {
+  constexpr int BYTES = sizeof(T) < VECTOR ? sizeof(T) : VECTOR;
+  typedef int vector __attribute__((vector_size(BYTES), aligned(1), may_alias));
+  for (unsigned j = 0; j < sizeof(T) / BYTES; j++) {
+    vector known = ((vector*)top)[j], size = ((const vector*)row)[j] & 0x7fffffff;
+    ((vector*)top)[j] = size > known ? size : known;
+  }
+}
+
+// Writes a whole cache line past the caches, without reading it first. Call `end_streams` after.
+ST_FN void stream_line(float* to, const float* line) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, _mm512_loadu_ps(line));
+#elif defined(__AVX2__)
+  for (int j = 0; j < 16; j += 8) _mm256_stream_ps(to + j, _mm256_loadu_ps(line + j));
+#else
+  memcpy(to, line, 64);
+#endif
+}
+ST_FN void end_streams() {
+#if defined(__AVX2__)
+  _mm_sfence();
+#endif
+}
 
 // In 64 bytes of lanes whatever the instruction set, so that the bits are the same on all.
 template <class T> ST_FN T sum_of_squares(const T* row, long width) {

@@ -18,7 +18,11 @@ cdef extern from "intrinsics.h" namespace "st" nogil:
     unsigned match_five(const uint64_t* words, uint64_t word)
 
     void add_vector[T](T* to, T* row, T weight)
+    void add_32_bytes[T](T* to, T* row, T weight)
     void add_16_bytes[T](T* to, T* row, T weight)
+    void keep_magnitudes[T](T* top, const float* row)
+    void stream_line(float* to, const float* line)
+    void end_streams()
     T sum_of_squares[T](T* row, Py_ssize_t width)
     void widen_vector(float* to, const uint16_t* row)
     void narrow_vector(uint16_t* to, const float* row)

@@ -25,6 +25,7 @@ include "rows/first_values.pxi"
 
 include "reading/read.pxi"
 include "reading/pool.pxi"
+include "reading/plain_sums.pxi"
 include "reading/rank.pxi"
 
 # Work on a batch's equal keys, which changes no table.
@@ -42,6 +43,9 @@ include "writing/erase.pxi"
 include "core.pxi"
 
 # Work on several tables at once.
+include "joint/bags.pxi"
+include "joint/numbering.pxi"
+include "joint/pool.pxi"
 include "joint/features.pxi"
 include "joint/sums.pxi"
 include "joint/steps.pxi"

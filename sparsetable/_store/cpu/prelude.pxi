@@ -14,9 +14,10 @@ from libc.string cimport memcpy, memset
 
 from sparsetable._store.cpu.buffer cimport HUGE_PAGE, Buffer, borrow, new_buffer
 from sparsetable._store.cpu.intrinsics cimport (
-    FLOAT16_LANES, VECTOR, add_16_bytes, add_vector, count_bits, decode_8, decode_16, divide_high,
-    float_at, keep_order, lowest_bit, match_five, multiply_high, narrow_vector, prefetch,
-    prefetch_far, prefetch_to_write, sum_of_squares, widen_vector,
+    FLOAT16_LANES, VECTOR, add_16_bytes, add_32_bytes, add_vector, count_bits, decode_8, decode_16,
+    divide_high, end_streams, float_at, keep_magnitudes, keep_order, lowest_bit, match_five,
+    multiply_high, narrow_vector, prefetch, prefetch_far, prefetch_to_write, stream_line,
+    sum_of_squares, widen_vector,
 )
 from sparsetable._store.cpu.recycle cimport Block, take_block
 from sparsetable._store.cpu.threads cimport Task, release_gil, restore_gil, run, threads_for

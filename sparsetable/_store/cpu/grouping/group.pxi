@@ -278,11 +278,35 @@ cdef void run_parts(Task task, void* job, const Groups* groups) noexcept:
 
 
 @cython.final
+@cython.no_gc
+cdef class Arena:
+    """Working memory that lasts as long as this does. It is allocated `least` bytes at a time."""
+
+    cdef list blocks
+    cdef Scratch free
+    cdef Py_ssize_t least
+
+    cdef char* take(self, Py_ssize_t nbytes) except NULL:
+        nbytes = round_to_lines(max(nbytes, 1))
+        if nbytes > self.free.share:
+            self.blocks.append(new_scratch(&self.free, max(nbytes, self.least), 1))
+        self.free.share -= nbytes
+        return <char*>bump_allocate(&self.free.data, nbytes)
+
+
+cdef Arena new_arena(Py_ssize_t least):
+    cdef Arena arena = Arena.__new__(Arena)
+    arena.blocks, arena.least = [], least
+    return arena
+
+
+@cython.final
+@cython.no_gc
 cdef class GroupedKeys:
     """Keys in groups, with their slots in a table."""
 
     cdef Groups job
-    cdef list memory
+    cdef Arena memory
 
     cdef uint64_t most_repeats(self) noexcept:
         cdef uint64_t most = 0
@@ -298,9 +322,8 @@ cdef class GroupedKeys:
         return most
 
     cdef Scratch scratch(self, Py_ssize_t share) except *:
-        cdef Scratch scratch
-        self.memory.append(new_scratch(&scratch, share, self.job.threads))
-        return scratch
+        share = round_to_lines(share)
+        return Scratch(self.memory.take(share * self.job.threads), share)
 
     cdef int allocate_seen(self) except -1:
         """Once the keys are partitioned."""
@@ -321,9 +344,7 @@ cdef class GroupedKeys:
         cdef Groups* job = &self.job
         cdef Py_ssize_t n = job.n, words = pieces(n, 64), terms = 0 if job.is_summed else n
         cdef Py_ssize_t nbytes = 28 * n + 36 * terms + 12 * words + job.parts * sizeof(Partition)
-        cdef Scratch arrays
-        self.memory.append(new_scratch(&arrays, nbytes + 13 * LINE, 1))
-        cdef char* at = arrays.data
+        cdef char* at = self.memory.take(nbytes + 13 * LINE)
         job.part = <Partition*>bump_allocate(&at, job.parts * sizeof(Partition))
         job.hashes = <uint64_t*>bump_allocate(&at, 8 * n)
         job.is_new = <uint64_t*>bump_allocate(&at, 8 * words)
@@ -344,7 +365,7 @@ cdef class GroupedKeys:
 cdef GroupedKeys new_batch(
     const Table* table, cnp.ndarray keys, cnp.ndarray sources, cnp.ndarray counts,
     Py_ssize_t row_bytes, bint is_parallel, const uint16_t* owners=NULL, Py_ssize_t shards=0,
-    bint is_summed=False,
+    bint is_summed=False, Arena memory=None,
 ):
     """Memory to group `keys` for work on rows of `row_bytes`, and to find them in any `table`.
 
@@ -365,7 +386,7 @@ cdef GroupedKeys new_batch(
     while not job.is_summed and 1 << job.bits < min(wanted, job.n, <Py_ssize_t>MAX_PARTS):
         job.bits += 1
     job.parts = shards or 1 << job.bits
-    batch.memory = []
+    batch.memory = new_arena(0) if memory is None else memory
     batch.allocate()
     return batch
 

@@ -1,89 +1,14 @@
-# The bags of many features: copying them from the caller, and pooling them into one matrix.
+# A batch of many features, as Python holds it between a forward pass and its backward pass.
 #
-# A task takes one feature of a block of samples, so threads share a large table as they do many.
-#
-# Uses: arrays, rows/row, table, reading/read, reading/pool, core
-
-
-cdef struct Feature:
-    # As `Features` is given them. Features that share a table are side by side.
-    int64_t table, column, width, pooling, has_padding, padding_key
-
-
-cdef struct Source:
-    const int64_t* keys
-    const int64_t* offsets  # or NULL: every bag has `length` keys
-    const char* weights  # or NULL
-    Py_ssize_t length, first, count, start  # it has keys[first:first + count], to go at `start`
-
-
-cdef struct FeatureBags:
-    const Feature* features
-    Py_ssize_t n, samples, itemsize, total
-    int64_t* keys  # or NULL, until they are copied
-    int64_t* offsets  # samples + 1 for each feature, into all of `keys`
-    char* weights  # or NULL
-
-
-cdef inline int64_t* offsets_of(const FeatureBags* bags, Py_ssize_t feature) noexcept nogil:
-    return bags.offsets + feature * (bags.samples + 1)
-
-
-cdef struct Pack:
-    FeatureBags* bags
-    const Source* sources
-    Py_ssize_t faulty
-
-
-cdef void pack_task(void* context, Py_ssize_t f, int thread) noexcept nogil:
-    cdef Pack* job = <Pack*>context
-    cdef FeatureBags bags = job.bags[0]
-    cdef Source source = job.sources[f]
-    cdef int64_t* offsets = offsets_of(&bags, f)
-    cdef Py_ssize_t i, size = bags.itemsize
-    cdef int64_t signs = 0
-    if source.offsets:
-        for i in range(1, bags.samples):
-            offsets[i] = <uint64_t>source.offsets[i] + <uint64_t>(source.start - source.first)
-    else:
-        for i in range(1, bags.samples):
-            offsets[i] = source.start + i * source.length
-    offsets[0], offsets[bags.samples] = source.start, source.start + source.count
-    for i in range(bags.samples):  # the copy is checked, since the caller may change its own
-        signs |= offsets[i] | <int64_t>(<uint64_t>offsets[i + 1] - <uint64_t>offsets[i])
-    if signs < 0:
-        job.faulty = f
-    if source.weights:
-        memcpy(bags.weights + source.start * size, source.weights + source.first * size,
-               source.count * size)
-    for i in range(source.start, source.start + source.count if bags.weights else 0):
-        if not source.weights and size == 4:
-            (<float*>bags.weights)[i] = 1
-        elif not source.weights:
-            (<double*>bags.weights)[i] = 1
-
-
-cdef void copy_keys_task(void* context, Py_ssize_t f, int thread) noexcept nogil:
-    cdef Pack* job = <Pack*>context
-    cdef Source source = job.sources[f]
-    memcpy(job.bags.keys + source.start, source.keys + source.first, 8 * source.count)
-
-
-cdef struct PoolFeatures:
-    Pool* pools  # for each feature
-    Py_ssize_t n, samples, block
-    Scratch scratch
-
-
-cdef void pool_block_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
-    cdef PoolFeatures* job = <PoolFeatures*>context
-    cdef Py_ssize_t start = task // job.n * job.block, stop = min(start + job.block, job.samples)
-    pool_range(&job.pools[task % job.n], start, stop, share_of(job.scratch, thread))
+# Uses: arrays, rows/row, table, reading/read, reading/pool, grouping/group, core, joint/bags,
+#   joint/numbering, joint/pool
 
 
 @cython.final
 cdef class Features:
-    """A checked copy of the bags of a batch's features. The keys are copied only by `keep`.
+    """A checked copy of the bags of a batch's features.
+
+    The keys are the caller's until `keep` or `number`.
 
     `inputs` has (keys, offsets or None, weights or None) for each feature. Or it has one such for
     all, in which feature i has the `blocks[i]`th run of `samples` bags. Without offsets, the last
@@ -92,6 +17,7 @@ cdef class Features:
 
     cdef FeatureBags bags
     cdef Pack pack
+    cdef Numbering numbering
     cdef list memory  # what those point into
     cdef cnp.dtype dtype
     cdef cnp.ndarray keys
@@ -149,8 +75,27 @@ cdef class Features:
             self.keys = new_rows(total, (), INT64)
             self.bags.keys = integers_of(self.keys)
             run_without_gil(copy_keys_task, &self.pack, self.bags.n, threads_for(8 * total), total)
-            self.memory.pop()
         return self.keys
+
+    cpdef number(self):
+        """Find each table's distinct keys. `sum_by_table` then needs nothing of the caller's."""
+        cdef Numbering job
+        cdef Scratch arrays
+        cdef Py_ssize_t t, n = table_count(&self.bags), total = self.bags.total
+        cdef int threads = threads_for(total * LINE)
+        if self.numbering.tables:
+            return
+        self.memory.append(new_scratch(&arrays, n * sizeof(TableKeys) + 12 * total + 3 * LINE, 1))
+        job.bags, job.sources = &self.bags, self.pack.sources
+        job.tables = <TableKeys*>bump_allocate(&arrays.data, n * sizeof(TableKeys))
+        job.numbers = <uint32_t*>bump_allocate(&arrays.data, 4 * total)
+        job.keys = <int64_t*>bump_allocate(&arrays.data, 8 * total)
+        _seen = new_scratch(&job.seen, 4 * hash_table_size(list_tables(&job, threads)), threads)
+        for t in range(n):
+            if job.tables[t].is_left:
+                self.keep()
+        run_without_gil(number_task, &job, n, threads, total * LINE)
+        self.numbering = job
 
     def pool(self, list stores not None, list missing not None, Py_ssize_t width):
         """Each sample's features side by side. `stores` has each table's, and `missing` its rule.
@@ -161,18 +106,17 @@ cdef class Features:
         cdef PoolFeatures job
         cdef Feature feature
         cdef Pool* pool
-        cdef const Source* source
-        cdef Py_ssize_t f, own, work = 0, most = 0, spare = 0
+        cdef Py_ssize_t f, count, own, work = 0, most = 0, spare = 0
         cdef cnp.ndarray out = new_rows(bags.samples, (width,), self.dtype)
-        cdef cnp.ndarray memory = new_rows(bags.n * sizeof(Pool), (), BYTE)
+        cdef cnp.ndarray memory = new_rows(bags.n * (sizeof(Pool) + sizeof(bint)), (), BYTE)
         cdef list locks = [(<Core?>store).lock for store in stores]
         job.pools = <Pool*>data_of(memory)
+        job.is_gathered = <bint*>(job.pools + bags.n)
         for f in range(bags.n):
-            feature, pool, source = bags.features[f], &job.pools[f], &self.pack.sources[f]
+            feature, pool, count = bags.features[f], &job.pools[f], self.pack.sources[f].count
             pool.read.table = &(<Core>stores[feature.table]).table
-            pool.read.keys = bags.keys
-            if not bags.keys:
-                pool.read.keys = source.keys + (source.first - source.start)
+            pool.read.keys = keys_for(bags, &self.pack.sources[f])
+            pool.read.n, pool.bags = count, bags.samples
             pool.offsets, pool.weights = offsets_of(bags, f), bags.weights
             pool.read.chunk = chunk_for(pool.read.table.row.nbytes)
             pool.read.missing, pool.read.lacking = MISSING[missing[feature.table]], False
@@ -180,15 +124,19 @@ cdef class Features:
             pool.winners = NULL
             pool.out = matrix_of(out)
             pool.out.data += feature.column * bags.itemsize
-            own = work_for(pool.read.table, source.count + bags.samples)
+            own = work_for(pool.read.table, count + bags.samples)
             work, most = work + own, max(most, own)
-            spare = max(spare, min(pool.read.chunk, source.count) * feature.width * bags.itemsize)
+            spare = max(spare, min(pool.read.chunk, count) * feature.width * bags.itemsize)
         cdef int threads = threads_for(work)
-        job.n, job.samples = bags.n, bags.samples
+        job.bags, job.numbering = bags, self.numbering
+        job.streams = cnp.PyArray_NBYTES(out) >= STREAMED_BYTES
         # Long blocks keep a table's frequent rows in cache, so only threads make them shorter.
         job.block = max(1, pieces(bags.samples, 1 + 8 * (threads - 1) * most // max(work, 1)))
+        spare = max(spare, choose_gathered(&job, work // threads))
         _memory = new_scratch(&job.scratch, spare, threads)
         acquire_all(locks, False)
+        if bags.total <= min(8 * bags.n, CHUNK):
+            prefetch_few(&job)
         run_without_gil(
             pool_block_task, &job, bags.n * pieces(bags.samples, job.block), threads, work
         )

@@ -59,10 +59,12 @@ cdef class Steps:
         cdef Core store
         cdef Plan plan
         cdef Py_ssize_t i = 0, divided = 0
+        cdef bint are_summed = True
         self.plans = [new_step(gradients[i], rules[i]) for i in range(self.job.n)]
         for i in range(self.job.n):
             self.job.work += self.work_of(i)
         cdef Py_ssize_t share = self.job.work // (2 * threads_for(self.job.work))
+        cdef Arena memory = new_arena(min(self.job.n << 13, 1 << 20))
         acquire_all(self.locks, True)
         try:
             for i in range(self.job.n):
@@ -70,14 +72,16 @@ cdef class Steps:
                     return False
             for i in range(self.job.n):
                 store, plan = self.stores[i], self.plans[i]
-                store.begin(plan, self.work_of(i) > share)
+                store.begin(plan, self.work_of(i) > share, memory)
+                are_summed &= plan.batch.job.is_summed
                 if plan.batch.job.threads > 1:
                     divided += 1
                     self.job.changes[self.job.n - divided] = &plan.change
                 else:
                     self.job.changes[i - divided] = &plan.change
             self.job.undivided = self.job.n - divided
-            run_stage(&self.job, partition_stage)
+            if not are_summed:
+                run_stage(&self.job, partition_stage)
             for plan in self.plans:
                 plan.batch.allocate_seen()
             run_stage(&self.job, group_stage)

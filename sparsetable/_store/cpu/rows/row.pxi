@@ -205,6 +205,9 @@ cdef inline void add_row(number* to, number* row, number weight, Py_ssize_t widt
         j += lanes
     if j == width:
         return
+    if VECTOR > 32 and j + 2 * few <= width:
+        add_32_bytes(to + j, row + j, weight)
+        j += 2 * few
     while j + few <= width:
         add_16_bytes(to + j, row + j, weight)
         j += few
