@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -141,7 +141,7 @@ class TableConfig:
         counted = first is not None and self.quantization is None
         return Layout(self.shape, self.dtype, first, self.padding_key, counted, self.quantization)
 
-    @property
+    @cached_property
     def state_columns(self) -> dict[str, Column]:
         return self.optimizer.state_columns(self.layout) if self.optimizer else {}
 
@@ -156,7 +156,12 @@ class TableConfig:
         own = {name: getattr(other, name) for name in _UNSTORED}
         if self.optimizer is None and all(getattr(self, name) == own[name] for name in own):
             return self
-        return replace(self, optimizer=self.optimizer and self.optimizer.for_table(), **own)
+        optimizer = self.optimizer and self.optimizer.for_table()
+        if any(getattr(self, name) != own[name] for name in own):
+            return replace(self, optimizer=optimizer, **own)
+        twin = object.__new__(type(self))  # checking it again would slow the copy of a small table
+        vars(twin).update(vars(self), optimizer=optimizer)
+        return twin
 
 
 class Counters(NamedTuple):
@@ -277,8 +282,9 @@ def from_settings(settings: Settings) -> tuple[TableConfig, Counters]:
 def _describe(value: Initializer | Optimizer | None) -> Settings | None:
     if value is None:
         return None
-    fields = {name: list(v) if isinstance(v, tuple) else v for name, v in asdict(value).items()}
-    return {"kind": type(value).__name__, **fields}
+    given = {field.name: getattr(value, field.name) for field in fields(value)}
+    listed = {name: list(v) if isinstance(v, tuple) else v for name, v in given.items()}
+    return {"kind": type(value).__name__, **listed}
 
 
 def _rebuild(settings: Settings | None) -> Any:

@@ -101,12 +101,20 @@ class LocalBackend:
         return len(self.store)
 
     def stats(self) -> Stats:
+        if (store := self.store).writes_in_one_call:  # none is under way, so try without the lock
+            version, stats = store.version, self._stats()
+            if store.writes_in_one_call and store.version == version and self.store is store:
+                return stats
         with self.lock.reading:
-            store, logs = self.store, self.stores.logs
-            nbytes = sum(log.nbytes + log.store.nbytes for log in logs.values())
-            waiting = len(logs["waiting"].store) if "waiting" in logs else 0
-            counts = waiting, store.created, self._counters.evicted
-            return Stats(len(store), nbytes, *counts, store.capacity, *store.cache_stats())
+            return self._stats()
+
+    def _stats(self) -> Stats:
+        store, logs, nbytes = self.store, self.stores.logs, 0
+        for log in logs.values():
+            nbytes += log.nbytes + log.store.nbytes
+        waiting = len(logs["waiting"].store) if "waiting" in logs else 0
+        counts = waiting, store.created, self._counters.evicted
+        return Stats(len(store), nbytes, *counts, store.capacity, *store.cache_stats())
 
     @property
     def step(self) -> int:

@@ -197,7 +197,7 @@ class Change:
             if self.config.evict == "lfu":
                 writes += occurrences
         if clock != self.counters.clock or writes != self.counters.writes:
-            self.counters = Counters(*self.counters[:-2], writes=writes, clock=clock)
+            self.counters = Counters._make((*self.counters[:-2], writes, clock))
         self._plan_surplus(keys)
 
     def _plan_surplus(self, spared: Array | None) -> None:

@@ -64,7 +64,7 @@ class Section:
         if self.read_into is not None and device is CPU:
             return self.read_into(columns)
         at = 0
-        for chunk in self.chunks(list(columns)):
+        for chunk in self.chunks(list(columns)) if self.rows else ():
             for name, rows in chunk.items():
                 columns[name][at : (end := at + len(rows))] = device.asarray(rows)
             at = end
@@ -164,8 +164,8 @@ class Snapshot:
 def _checked(columns: dict[str, Column], stored: Chunk) -> Section:
     arrays = {name: CPU.asarray(array) for name, array in stored.items()}
     rows = len(arrays.get("keys", ()))
-    expected = {name: ((rows, *c.shape), c.dtype.name) for name, c in columns.items()}
-    got = {name: (array.shape, str(array.dtype)) for name, array in arrays.items()}
+    expected = {name: ((rows, *c.shape), c.dtype) for name, c in columns.items()}
+    got = {name: (array.shape, array.dtype) for name, array in arrays.items()}
     if got != expected:
         raise ValueError(f"the stored table is damaged: expected columns {expected}, got {got}")
     return Section.of_arrays(columns, {**arrays, "keys": as_keys(arrays["keys"])})

@@ -63,7 +63,7 @@ def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def matrix(array: Array) -> Array:
     """`array` with its rows flat."""
-    return array.reshape(len(array), math.prod(array.shape[1:]))
+    return array if array.ndim == 2 else array.reshape(len(array), math.prod(array.shape[1:]))
 
 
 def join_chunks(chunks: Iterable[Chunk | None], xp: ModuleType = np) -> Chunk | None:
@@ -432,7 +432,9 @@ class Store(ABC):
         slots, chunk = self.find(keys), {}
         for name in names:
             shape, dtype, first = self.columns[name]
-            rows = self.device.xp.full((len(keys), math.prod(shape)), first, dtype)
+            rows = self.device.xp.zeros((len(keys), math.prod(shape)), dtype)
+            if first:
+                rows.fill(first)
             self.device.copy_rows(self._matrix(name), slots, rows, gather=True)
             chunk[name] = rows.reshape(len(keys), *shape)
         return chunk

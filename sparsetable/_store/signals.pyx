@@ -22,6 +22,7 @@ cdef unsigned long main_thread = 0  # not known until `signal` has worked on it
 cdef Py_ssize_t blocks = 0  # that are open on the main thread
 cdef Py_ssize_t depth = 0  # of those, the ones that hold handlers back now
 cdef Py_ssize_t yielding = 0  # of those, the ones that let handlers run in a wait for a lock
+cdef sigaction_t pythons_action  # what `signal` installs for any Python handler, once it has
 cdef list wrappers = []
 cdef dict pending = {}  # for each signal that came, its wrapper and frame
 
@@ -43,7 +44,10 @@ cdef int set_handler(int number, handler) except -1:
     cdef sigaction_t action
     sigaction(number, NULL, &action)
     signal(number, handler)
-    sigaction(number, &action, NULL)
+    if pythons_action.sa_handler == NULL:
+        sigaction(number, NULL, &pythons_action)
+    if action.sa_handler != pythons_action.sa_handler or action.sa_flags != pythons_action.sa_flags:
+        sigaction(number, &action, NULL)
 
 
 cdef int wrap_handlers() except -1:

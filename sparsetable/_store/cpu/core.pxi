@@ -486,8 +486,13 @@ cdef class Core:
                 if value and not keep:
                     first_state(table, column - STATE, table.columns[column].data, table.size)
 
-    def _memory(self, int column):
-        return self.buffers[column]
+    def _rows(self, int column, tuple shape, cnp.dtype dtype not None):
+        """A view of a column. Its memory does not move while the view lasts."""
+        cdef Py_ssize_t rows = len(self), count = rows
+        for length in shape:
+            count *= length
+        flat = frombuffer(self.buffers[column], dtype, count) if count else np.empty(0, dtype)
+        return cnp.PyArray_Reshape(flat, (rows, *shape)) if shape else flat
 
     # ---- Mapped files. A change to Bucket, hash_of or home needs a new INDEX_VERSION.
 

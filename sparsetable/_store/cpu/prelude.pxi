@@ -39,6 +39,7 @@ from sparsetable._store.base import MAX_BATCH, MAX_ROWS, Gradient, absent_error
 cnp.import_array()
 
 cdef object new_tuple = tuple.__new__  # a NamedTuple's own constructor is Python
+cdef object frombuffer = np.frombuffer
 
 
 cdef extern from "numpy/arrayobject.h":

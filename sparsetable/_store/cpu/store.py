@@ -56,11 +56,7 @@ class CpuStore(kernels.Core, Store):
         return self._states.get(name) or kernels.COLUMN_NUMBERS[name]
 
     def _view(self, name: str, column: Column) -> Array:
-        shape, dtype, _ = column
-        memory = self._memory(self._number(name))
-        count = len(self) * math.prod(shape)
-        flat = np.frombuffer(memory, dtype, count) if count else np.empty(0, dtype)
-        return flat.reshape(len(self), *shape)
+        return self._rows(self._number(name), column.shape, column.dtype)
 
     def changed(self, add: bool = False) -> Array:
         if add and not self._has_changed:
