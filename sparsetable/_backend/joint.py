@@ -53,9 +53,10 @@ def prepare_all(request: Request) -> JointStep:
             if is_in_reach(backend):
                 store: Any = backend.store
                 revision = store.revision  # first, so that it is no newer than the rule
-                if (rule := backend.plain_rule(request.optimizers[number])) is not None:
+                gradient = request.gradients[number]
+                if rule := backend.plain_rule(request.optimizers[number], gradient.keys):
                     stores.append(store)
-                    gradients.append(request.gradients[number])
+                    gradients.append(gradient)
                     rules.append(rule)
                     revisions.append(revision)
                     continue

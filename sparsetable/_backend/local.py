@@ -12,7 +12,7 @@ import numpy as np
 
 from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
 from sparsetable._backend.interface import Outcome, Stats, empty_error, removed_error
-from sparsetable._backend.policy import FIRST_TICK, Change, Edit, tick_of
+from sparsetable._backend.policy import FIRST_TICK, Change, Edit, is_idle, tick_of
 from sparsetable._backend.snapshot import Snapshot, TableChangedError
 from sparsetable._backend.stores import Stores
 from sparsetable._checks import whole_number
@@ -195,10 +195,14 @@ class LocalBackend:
         return self._write(lambda s, tick: s.plan_add(keys, rows, counts, tick), keys, counts)
 
     def touch(self, keys: Array, counts: Array | None = None) -> Outcome:
-        self.config.require_unquantized()
+        (config := self.config).require_unquantized()
+        if not self._has_policy and (store := self.store).writes_in_one_call:
+            version, (own, own_counts) = store.version, _present(store, keys, counts)
+            write = store.plan_write(own, None, own_counts, FIRST_TICK)
+            if store.version == version and self.config is config and store.commit(write):
+                return Outcome(write.result)
         with self.lock.writing:
-            found = self.store.has(keys)
-            keys, counts = keys[found], None if counts is None else counts[found]
+            keys, counts = _present(self.store, keys, counts)
             return self._write_locked(
                 lambda s, t: s.plan_write(keys, None, counts, t), keys, counts
             )
@@ -236,29 +240,29 @@ class LocalBackend:
             change = self._plan_step(gradient, optimizer)
             return Step(gradient, optimizer, self.config, self.store, change)
 
-    def plain_rule(self, optimizer: Optimizer | None) -> Rule | None:
-        """The next step's rule, if the store's own commit is all of that step.
+    def plain_rule(self, optimizer: Optimizer | None, keys: Array) -> Rule | None:
+        """The rule of the next step, of `keys`, if the store's own commit is all of that step.
 
         It takes no lock, and is good while the store is at the revision that it had beforehand.
         """
-        if self._has_policy:
+        config, before = self.config, self._counters
+        if self._has_policy and not is_idle(config, before, len(self.store) + len(keys)):
             return None
-        rule, counters = next_rule(
-            self.config, optimizer, self.store.step, before := self._counters
-        )
+        rule, counters = next_rule(config, optimizer, self.store.step, before)
         return rule if counters is before else None
 
     def _prepare_plainly(self, gradient: Gradient, optimizer: Optimizer | None) -> Step | None:
         """Without the lock; or None if the step needs more than the store's own commit."""
         config, store = self.config, self.store
-        step = store.step
-        if not store.writes_in_one_call or (rule := self.plain_rule(optimizer)) is None:
+        step, version = store.step, store.version
+        if not (store.writes_in_one_call and (rule := self.plain_rule(optimizer, gradient.keys))):
             return None
         try:
             plan = store.plan_step(gradient, rule)
         except FloatingPointError:  # `rule` may be out of date, so the locked path decides
             return None
-        is_current = self.config is config and store.step == step and store.is_current(plan)
+        is_same = self.config is config and store.step == step and store.version == version
+        is_current = is_same and store.is_current(plan)
         return Step(gradient, optimizer, config, store, plan) if is_current else None
 
     def _plan_step(self, gradient: Gradient, optimizer: Optimizer | None) -> Change:
@@ -406,6 +410,11 @@ class LocalBackend:
         with self.frozen, uninterrupted():
             for log in self.stores.logs.values():
                 log.unmark(name)
+
+
+def _present(store: Store, keys: Array, counts: Array | None) -> tuple[Array, Array | None]:
+    found = store.has(keys)
+    return keys[found], None if counts is None else counts[found]
 
 
 def _checked(config: TableConfig) -> TableConfig:

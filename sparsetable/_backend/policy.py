@@ -39,6 +39,12 @@ def tick_of(counters: Counters) -> int:
     return min(FIRST_TICK + counters.clock // _TICK, MAX_TICK)
 
 
+def is_idle(config: TableConfig, counters: Counters, rows: int) -> bool:
+    """Whether a step that leaves at most `rows` has nothing to admit, evict or count."""
+    has_room = config.max_rows is None or rows <= config.max_rows
+    return has_room and config.admit_after == 1 and config.evict == "lru" and not counters.clock
+
+
 @dataclass(slots=True)
 class Edit:
     """What a change does to one store: a write, and then an erasure."""
