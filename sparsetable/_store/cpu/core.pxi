@@ -223,11 +223,11 @@ cdef class Core:
         job.offsets, job.weights = integers_of(offsets), data_of(weights)
         job.pooling, job.winners = POOLINGS[mode], integers_of(winners)
         cdef Py_ssize_t work = work_for(&self.table, job.read.n + job.bags)
-        cdef int threads = threads_for(work)
+        cdef Task task = plain_sum_task if sums_in_place(&job, 8) else pool_task
+        cdef int threads = 1 if task == plain_sum_task and work < UNSHARED else threads_for(work)
         cdef Py_ssize_t rows = min(job.read.chunk, job.read.n)
         _memory = new_scratch(&job.scratch, rows * read_row(&self.table).nbytes, threads)
         job.tasks = pieces(job.read.n + job.bags, job.read.chunk)
-        cdef Task task = plain_sum_task if sums_in_place(&job, 8) else pool_task
         self.run_read(task, &job.read, job.tasks, work, threads, keys)
         return out
 

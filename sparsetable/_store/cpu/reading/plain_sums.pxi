@@ -7,6 +7,7 @@
 
 cdef enum:
     SPAN = 1024  # the most keys, and bags, that are pooled at a time
+    UNSHARED = 640 << 10  # less work is done before a second thread would repay its start
 
 
 cdef inline bint is_plain_sum(const Pool* pool) noexcept nogil:
