@@ -7,7 +7,6 @@ the record's address, so that one which is read from the wrong place fails too.
 cimport numpy as cnp
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
-from libcpp.vector cimport vector
 
 from sparsetable._store.cpu.intrinsics cimport prefetch
 
@@ -23,12 +22,21 @@ cdef struct Field:
     Py_ssize_t size
 
 
-cdef vector[Field] fields_of(list columns):
-    cdef vector[Field] fields
+cdef struct Fields:
+    Field each[4]  # the key, the values and two states
+    int count
+
+
+cdef Fields fields_of(list columns) except *:
+    cdef Fields fields
     cdef cnp.ndarray column
-    for column in columns:
+    cdef int i
+    if len(columns) > 4:
+        raise ValueError("a record has at most four columns")
+    fields.count = len(columns)
+    for i, column in enumerate(columns):
         size = column.nbytes // max(len(column), 1)
-        fields.push_back(Field(<uint8_t*>cnp.PyArray_DATA(column), size))
+        fields.each[i] = Field(<uint8_t*>cnp.PyArray_DATA(column), size)
     return fields
 
 
@@ -41,7 +49,7 @@ cdef inline uint32_t checksum(const uint8_t* data, Py_ssize_t size, uint64_t see
 
 def pack(list columns, uint64_t address, uint8_t[::1] out):
     """Fill `out` with the records of contiguous columns, which get addresses from `address` on."""
-    cdef vector[Field] fields = fields_of(columns)
+    cdef Fields fields = fields_of(columns)
     cdef Py_ssize_t i, n = len(columns[0])
     cdef uint8_t* at = &out[0]
     cdef uint8_t* record
@@ -50,7 +58,7 @@ def pack(list columns, uint64_t address, uint8_t[::1] out):
     with nogil:
         for i in range(n):
             record = at
-            for field in fields:
+            for field in fields.each[:fields.count]:
                 memcpy(at, field.rows + i * field.size, field.size)
                 at += field.size
             check = checksum(record, at - record, address + i)
@@ -63,7 +71,7 @@ def unpack(
     const int64_t[::1] addresses, const int64_t[::1] targets, list columns, uint8_t[::1] is_whole,
 ):
     """Copy the first fields of the records at `starts` to rows `targets` of contiguous columns."""
-    cdef vector[Field] fields = fields_of(columns)
+    cdef Fields fields = fields_of(columns)
     cdef Py_ssize_t i, n = len(starts), checked = size - sizeof(uint32_t)
     cdef const uint8_t* at
     cdef Field field
@@ -75,6 +83,6 @@ def unpack(
             prefetch(at + size - 1)
             at = &data[starts[i]]
             is_whole[targets[i]] = checksum(at, checked, addresses[i]) == word32(at + checked)
-            for field in fields:
+            for field in fields.each[:fields.count]:
                 memcpy(field.rows + targets[i] * field.size, at, field.size)
                 at += field.size
