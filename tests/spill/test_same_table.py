@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -228,6 +230,21 @@ def test_threads_read_train_and_save_at_once(spill, tmp_path):
         thread.join()
     assert not errors
     assert np.array_equal(table[keys][:, 0], 1000 * keys + np.bincount(batches.flat, None, 600))
+
+
+def test_many_threads_miss_at_once(spill):
+    table, twin = (train(each, 20) for each in twins(spill))
+    batches, interval = (
+        np.random.default_rng(0).choice(twin.keys(), (2000, 5)),
+        sys.getswitchinterval(),
+    )
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(8) as pool:
+            rows = list(pool.map(table.lookup, batches))
+    finally:
+        sys.setswitchinterval(interval)
+    assert np.array_equal(rows, twin.lookup(batches))
 
 
 def test_readers_go_on_while_a_table_is_frozen(spill):

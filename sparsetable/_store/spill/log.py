@@ -78,7 +78,8 @@ class Reading:
         """Later readings borrow from one that `is_shared`, whose columns must stay as they are."""
         self.addresses, self.format, self._medium = addresses, log.format, log.medium
         self._segments, self._head, self.process = log.segments, log.head, os.getpid()
-        self._earlier = [each for each in log.readings.values() if self._may_borrow(each)]
+        others = (ref() for ref in log.readings.valuerefs())  # a copy, since readers add to them
+        self._earlier = [each for each in others if each and self._may_borrow(each)]
         self._result: tuple[Chunk, Array] | None = None
         self._turn = threading.RLock()  # a signal handler may want the same records
         self._is_shared = is_shared
