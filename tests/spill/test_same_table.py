@@ -185,6 +185,22 @@ def test_a_lookup_shares_the_reads_of_a_prefetch(spill, monkeypatch):
     assert reads == [50]
 
 
+def test_prefetch_does_not_wait_for_a_save(spill):
+    table, twin = (train(each, 20) for each in twins(spill))
+    keys, others = twin.keys()[:10], set(threading.enumerate())
+    table.lookup(twin.keys()[10:40])
+    with table._backend.frozen:
+        for _ in range(50):
+            assert np.array_equal(table.prefetch(keys).result(10), twin[keys])
+        threads = set(threading.enumerate()) - others
+    assert len(threads) < 25
+    for thread in threads:
+        thread.join()
+    before = table.stats()["cache_misses"]
+    table.lookup(keys)
+    assert table.stats()["cache_misses"] == before > 0
+
+
 @pytest.mark.parametrize("cache_rows", [None, 1])
 def test_prefetch_names_absent_keys(spill, cache_rows):
     table = st.SparseTable(2, cache_rows=cache_rows, spill=cache_rows and spill)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+from weakref import WeakSet
 
 import numpy as np
 
@@ -33,6 +34,8 @@ from sparsetable._store.spill.backing import MAX_ROWS
 from sparsetable._store.spill.log import Format
 from sparsetable._store.spill.media import Disk, HostMemory
 from sparsetable._store.spill.tiers import Tiers
+
+_MOST_LATE = 8  # prefetches that wait for the lock to cache their rows. Each holds a thread
 
 
 class Plan(NamedTuple):
@@ -70,6 +73,7 @@ class SpilledStore(Store):
         self.tiers = Tiers(layout, device, cache_rows, Disk(folder) if folder else HostMemory())
         self._directory, self._cached = self.tiers.directory, self.tiers.cache.store
         self._log = self.tiers.backing.log
+        self._late = WeakSet[Background]()
         self.share_lock(self._directory.lock)
 
     def share_lock(self, lock: ReadWriteLock) -> None:
@@ -163,10 +167,18 @@ class SpilledStore(Store):
                 return at_once(lambda: rows)
             fetch = self.tiers.fetch(lacking)
 
-        def bring() -> Chunk:
-            chunk = fetch()
+        def cache() -> Chunk:
             with self.lock.writing, suppress(OSError):  # of a full disk, which a write will report
                 self._bring_fetched(flat)
+            return fetch()
+
+        def bring() -> Chunk:
+            chunk = fetch()
+            with writing_if_free(self.lock.host) as is_free:
+                if is_free:
+                    return cache()
+            if len(self._late) < _MOST_LATE:  # the result does not wait, as a save may take long
+                self._late.add(Background(cache, lambda chunk: chunk))
             return chunk
 
         def patch(store: Store) -> Array:
