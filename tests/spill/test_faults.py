@@ -155,6 +155,28 @@ def test_no_files_outlast_their_process(spill, tmp_path, is_killed):
     assert not os.listdir(spill)
 
 
+def test_workers_leave_no_files(spill):
+    code = f"""
+        import multiprocessing, os
+        from tests.helpers import train
+        from tests.spill.test_same_table import twins
+
+        table = train(twins({str(spill)!r})[0], 10)
+        own = set(os.listdir(table.spill))
+        for method in "fork", "forkserver":
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                script = "import builtins; builtins.kept = train(table, 10)"
+                assert pool.apply(exec, (script, dict(train=train, table=table))) is None
+            print(own == set(os.listdir(table.spill)))
+        if not os.fork():
+            table.lookup(table.keys()[:30])
+            train(table, 10)
+            os._exit(0)
+        print(os.wait()[1] == 0 and own == set(os.listdir(table.spill)))
+    """
+    assert run_python(code).split() == ["True"] * 3
+
+
 def test_a_forked_child_and_its_parent_each_have_a_whole_table(spill):
     code = f"""
         import os

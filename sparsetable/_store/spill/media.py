@@ -26,6 +26,7 @@ _GAP = 8 << 10  # reading this much that is not wanted costs less than another r
 _LONGEST_READ = 1 << 20
 _BUFFER_BYTES = 16 << 20
 _THREADS = 16
+_FIRST_PROCESS = os.getpid()
 
 
 class Blob(Protocol):
@@ -85,7 +86,8 @@ class File:
         self.descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         weakref.finalize(self, os.close, self.descriptor).atexit = False  # a later handler may save
         remove = weakref.finalize(self, _remove, path, self._owner)
-        if not _try_lock(self.descriptor):  # nobody could tell later that its process has died
+        # Without the lock, nobody could tell later that its process has died.
+        if not _try_lock(self.descriptor) or _is_worker():
             remove()
         self._is_direct = is_direct
         if is_direct:
@@ -193,6 +195,13 @@ def _direct_unit(folder: Path) -> int | None:
             if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                 raise
     return None
+
+
+def _is_worker() -> bool:
+    """Such a process usually ends without running its exit handlers."""
+    from multiprocessing import parent_process  # here, since it is slow to import
+
+    return os.getpid() != _FIRST_PROCESS or parent_process() is not None
 
 
 def _try_lock(descriptor: int) -> bool:
