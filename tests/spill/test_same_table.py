@@ -137,6 +137,13 @@ def test_the_files_stay_within_twice_the_rows(spill):
     assert not list(spill.iterdir())
 
 
+def test_shrink_leaves_no_stale_record(tmp_path):
+    table, twin = (train(each, 20) for each in twins(tmp_path))
+    table.shrink()
+    assert table.stats()["spill_bytes"] <= len(table) * (3 * 16 + 12)
+    assert everything(table) == everything(twin)
+
+
 def test_addresses_may_pass_32_bits(spill):
     table, twin = twins(spill)
     log = table._backend.store.tiers.backing.log

@@ -70,7 +70,7 @@ class Backing:
         self._debt = 0
 
     def compact_all(self) -> None:
-        end = self.log.head
+        end = self.log.sealed = self.log.head
         while self.log.tail < end:
             self._pass(end - self.log.tail)
 

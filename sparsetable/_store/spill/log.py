@@ -43,6 +43,7 @@ class Log:
         self.medium, self.format = medium, Format(columns)
         self.segments: tuple[Segment, ...] = ()
         self.tail = self.head = 0
+        self.sealed = 0  # a segment that starts before this address takes no more records
         self.readings = weakref.WeakValueDictionary[int, Reading]()
 
     @property
@@ -53,7 +54,8 @@ class Log:
         """Write contiguous columns on the host. Returns the first address."""
         start, count = self.head, len(chunk["keys"])
         nbytes, last = count * self.format.size, self.segments[-1] if self.segments else None
-        if last is None or last.format is not self.format or not last.blob.takes(nbytes):
+        is_open = last is not None and last.start >= self.sealed and last.format is self.format
+        if last is None or not is_open or not last.blob.takes(nbytes):
             room = max(nbytes, SEGMENT_BYTES, self.nbytes // _SEGMENTS)
             last = Segment(self.medium.new_blob(room), start, self.format)
             self.segments = (*(each for each in self.segments if each.blob.size), last)
