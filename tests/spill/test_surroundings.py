@@ -39,6 +39,24 @@ def test_a_spilled_replica_follows_a_trainer(spill, tmp_path, monkeypatch, state
     assert seen(st.load(tmp_path, cache_rows=cache_rows, spill=spill)) == seen(twin)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "qint4"])
+def test_a_converted_replica_follows_a_spilled_trainer_at_a_url(spill, dtype):
+    pytest.importorskip("fsspec")
+    (table, twin), url = (train(each, 20) for each in twins(spill)), f"memory://{spill.name}"
+    table.save(url, dtype=dtype)
+    replica = st.load(url, cache_rows=5, spill=spill)
+    for each in table, twin:
+        train(each, [20], batch=5).erase(twin.keys()[:3])
+    table.save(url, dtype=dtype, incremental=True)
+    assert st.io.info(url)["deltas"] == 1 and replica.refresh()
+    st.io.compact(url)
+    keys, expected = twin.keys(), twin.astype(dtype)
+    for each in replica, table.astype(dtype), st.load(url, cache_rows=5, spill=spill):
+        assert each.cache_rows and len(each) == len(expected)
+        assert np.array_equal(each.prefetch(keys).result(), expected[keys])
+        assert each.describe() == expected.describe()
+
+
 def test_a_loaded_table_refuses_a_step_that_would_overflow(spill, tmp_path):
     table = st.EmbeddingTable(1, optimizer=st.optim.SGD(1), dtype="float16")
     table.set(range(10), 65_000)
