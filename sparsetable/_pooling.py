@@ -135,6 +135,13 @@ class Pooling:
                 out[:, feature.columns] = rows.reshape(bags.samples, backend.config.layout.width)
             return out
 
+    def prefetch(self, bags: kernels.Features) -> None:
+        for number, feature in enumerate(self.features):
+            if self.configs[feature.table].cache_rows:
+                with self.device.active():
+                    backend, own = self.own_bags(bags, number)
+                    backend.prefetch(own.keys, "zeros")
+
     def winners(self, bags: kernels.Features) -> dict[int, Array]:
         """For each feature that takes a maximum, the positions that its elements are from now."""
         winners = {}

@@ -144,6 +144,11 @@ class TableCollection(Mapping[str, Any]):
         missing = None if missing is None else one_of("missing", missing, MISSING)
         return pooling.pool(pooling.bags(batch), missing)
 
+    def prefetch(self, batch: Any) -> None:
+        """Start bringing a batch's rows into the caches of the tables that are spilled."""
+        pooling = self.pooling()
+        pooling.prefetch(pooling.bags(batch))
+
     def split(self, pooled: Any) -> dict[str, Any]:
         """A view of each feature's columns in a result of `pool`, or in its gradient."""
         if (shape := tuple(getattr(pooled, "shape", ())))[-1:] != (self.dim,):

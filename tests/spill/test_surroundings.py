@@ -85,6 +85,16 @@ def test_a_collection_may_spill_some_tables(spill, tmp_path):
         st.load(tmp_path, cache_rows={"c": 3}, spill=spill)
 
 
+def test_a_collection_prefetches_each_features_rows(spill):
+    table, twin = (train(each, 20) for each in twins(spill, 100))
+    features = {"one": "a", "two": "a", "three": "b"}
+    tables, keys = st.TableCollection({"a": table, "b": twin}, features), twin.keys()
+    table.lookup(keys[60:160])
+    before = table.stats()["cache_misses"]
+    tables.prefetch({"one": keys[:10], "two": keys[10:40].reshape(10, 3), "three": keys[40:50]})
+    assert table.stats()["cache_misses"] - before == 40
+
+
 def test_a_model_trains_saves_and_resumes(spill, tmp_path):
     torch = pytest.importorskip("torch")
     from sparsetable.torch import Embedding, EmbeddingBagCollection, load, save
