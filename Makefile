@@ -32,7 +32,7 @@ sanitize portable: $(DEV)
 	git ls-files --cached --others --exclude-standard | tar -cf - -T - | tar -xf - -C build/$@
 	cd build/$@ && SPARSETABLE_BUILD=$@ $(BIN)/python setup.py --quiet build_ext --inplace
 	cd build/$@ && $(RUN) $(BIN)/python -m pytest -q --capture=sys -m 'not measures_memory' \
-		-k 'not sharded and not (contract and emulated)' tests/contract tests/operators \
+		-k 'not shard and not (contract and emulated)' tests/contract tests/operators \
 		tests/checkpoints tests/collections/test_batches.py tests/collections/test_training.py \
 		tests/test_concurrency.py tests/spill/test_faults.py tests/spill/test_same_table.py \
 		tests/test_cpu.py tests/test_first_values.py tests/test_keys.py \

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import tempfile
 from pathlib import Path
 
@@ -25,6 +26,9 @@ def on_ranks(size, work):
     """What `work()` returns on each."""
     import torch
 
+    # The ranks import this package, which asv finds without the path.
+    if (root := str(Path(__file__).parent.parent)) not in sys.path:
+        sys.path.append(root)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(_run, (size, folder, work), nprocs=size)
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(size)]
