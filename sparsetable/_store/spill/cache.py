@@ -8,6 +8,7 @@ from sparsetable._store.base import Array, Chunk, Device, Layout
 
 _CANDIDATES = 8  # rows that are looked at for each that leaves
 _LEAST_WINDOW = 4096
+_MOST_REMEMBERED = 1 << 20  # keys
 
 
 class Cache:
@@ -22,6 +23,8 @@ class Cache:
             self.store.changed(add=True)
             self._stamps = self._xp.zeros(1, np.uint32)  # each row's last call, and one for slot -1
         self._now = self._hand = 0
+        # The last call's keys, if it found them all, since an update mostly has those of a lookup.
+        self._last_hit: tuple[Array, object] = None, None
 
     @property
     def nbytes(self) -> int:
@@ -29,9 +32,15 @@ class Cache:
 
     def use(self, keys: Array) -> Array:
         """Note a call's use of these keys. Returns the positions of those that are absent."""
-        slots, self._now = self.store.find(keys), (self._now + 1) % 2**32
-        self._stamps[slots] = self._now
-        return self._xp.flatnonzero(slots < 0)
+        xp, (last, when) = self._xp, self._last_hit
+        if when == (self._now, self.store.removals) and xp.array_equal(last, keys):
+            return xp.empty(0, np.int64)
+        self._now = now = (self._now + 1) % 2**32
+        self._stamps[slots := self.store.find(keys)] = now
+        absent = xp.flatnonzero(slots < 0)
+        if not len(absent) and len(keys) <= _MOST_REMEMBERED:
+            self._last_hit = keys.copy(), (now, self.store.removals)
+        return absent
 
     def least_recent(self, count: int) -> Array:
         """Up to `count` slots that the last call did not use."""
