@@ -56,9 +56,11 @@ class Tiers:
 
     def bring(self, absent: Absent, others: int = 0, is_counted: bool = True) -> None:
         """Put the spilled rows in the cache, with room for `others`."""
+        # First, since making room may move their records, which an earlier fetch has read.
+        fetch = self.fetch(absent, is_counted) if len(absent.spilled) else None
         self.make_room(len(absent.spilled) + others)
-        if len(absent.spilled):
-            self.cache.admit(self.fetch(absent, is_counted)())
+        if fetch is not None:
+            self.cache.admit(fetch())
 
     def make_room(self, rows: int) -> None:
         cache = self.cache
