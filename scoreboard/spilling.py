@@ -186,6 +186,12 @@ def wait_left() -> float:
         return 100 * (np.mean(ahead) - np.mean(cached)) / (plain - np.mean(cached))
 
 
+def files_in(folder: str) -> list[Path]:
+    """By their descriptors, since gauges run in a worker, whose files have no names."""
+    paths = list(Path(f"/proc/{os.getpid()}/fd").iterdir())
+    return [path for path in paths if os.path.realpath(path).startswith(folder)]
+
+
 def bytes_a_spilled_row() -> float:
     """Resident memory and page cache, beyond the cache's own rows."""
     with TemporaryDirectory() as folder:
@@ -193,7 +199,7 @@ def bytes_a_spilled_row() -> float:
         before = resident()
         cache = filled(new_table(None), random_keys(CACHED)).nbytes
         training = Training(folder)
-        command = ["fincore", "--bytes", "--noheadings", "--output=RES", *Path(folder).iterdir()]
+        command = ["fincore", "--bytes", "--noheadings", "--output=RES", *files_in(folder)]
         paged = sum(map(int, subprocess.check_output(command).split()))
         own = training.keys.nbytes + training.grad.nbytes
         return (resident() - before - own + paged - cache - 128 * MIB) / SIZE
@@ -206,7 +212,7 @@ def disk_over_live() -> float:
         table = filled(new_table(folder, CACHED // 10), keys)
         for batch in 30 * np.array_split(keys[:CACHED], CACHED // BATCH):
             table.add(batch, 1)
-            most = max(most, sum(path.stat().st_size for path in Path(folder).iterdir()))
+            most = max(most, sum(path.stat().st_size for path in files_in(folder)))
         return most / (SIZE * (ROW_BYTES + 8))
 
 
