@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsetable._backend.snapshot import Section, TableChangedError, chunk_rows
+from sparsetable._backend.snapshot import Section, chunk_rows
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Store, usage_at
+from sparsetable._store.base import Array, Store, TableChangedError, usage_at
 
 _BITS = tuple(1 << bit for bit in range(8))
 _LEAST_ALLOWANCE = 4096

@@ -13,7 +13,7 @@ import numpy as np
 from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
 from sparsetable._backend.interface import Outcome, Stats, empty_error, removed_error
 from sparsetable._backend.policy import FIRST_TICK, Change, Edit, is_idle, tick_of
-from sparsetable._backend.snapshot import Snapshot, TableChangedError
+from sparsetable._backend.snapshot import Snapshot
 from sparsetable._backend.stores import Stores
 from sparsetable._checks import whole_number
 from sparsetable._store import CPU, get_device
@@ -26,6 +26,7 @@ from sparsetable._store.base import (
     Plan,
     Rule,
     Store,
+    TableChangedError,
     absent_error,
 )
 from sparsetable._store.quantized import decoded

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,8 +10,7 @@ import numpy as np
 
 from sparsetable._backend.config import Counters, TableConfig, from_settings, to_settings
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Column, Device, Index, PackedIndex
-from sparsetable._store.base import TableChangedError as TableChangedError
+from sparsetable._store.base import Array, Chunk, Column, Device, Index, PackedIndex, row_bytes
 from sparsetable.keys import as_keys
 
 VERSION = 1  # of `to_state`
@@ -23,10 +21,6 @@ class RepeatedKeyError(ValueError):
     def __init__(self, store: str) -> None:
         super().__init__("the stored table is damaged: it holds a key twice")
         self.store = store
-
-
-def row_bytes(column: Column) -> int:
-    return math.prod(column.shape) * column.dtype.itemsize
 
 
 def chunk_rows(columns: Iterable[Column]) -> int:

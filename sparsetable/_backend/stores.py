@@ -8,15 +8,9 @@ from dataclasses import replace
 from sparsetable._backend.changes import ChangeLog
 from sparsetable._backend.config import WAITING, Counters, TableConfig, as_tiers
 from sparsetable._backend.policy import Edit
-from sparsetable._backend.snapshot import (
-    RepeatedKeyError,
-    Section,
-    Snapshot,
-    TableChangedError,
-    chunk_rows,
-)
+from sparsetable._backend.snapshot import RepeatedKeyError, Section, Snapshot, chunk_rows
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Device, PackedIndex, Store
+from sparsetable._store.base import Array, Chunk, Device, PackedIndex, Store, TableChangedError
 from sparsetable._store.spill.store import SpilledStore
 
 _IDENTITIES = itertools.count(secrets.randbits(62))  # random, to differ between processes

@@ -9,7 +9,6 @@ import numpy as np
 
 from sparsetable._backend.config import Settings
 from sparsetable._backend.interface import Backend, frozen_together
-from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.history import Written
 from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
@@ -17,7 +16,7 @@ from sparsetable._checkpoint.npy import Reader, Writer
 from sparsetable._checkpoint.reading import Files, check_indexes
 from sparsetable._checkpoint.saving import Lineage, Order, Saving, until_saved
 from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_part
-from sparsetable._store.base import Column
+from sparsetable._store.base import Column, TableChangedError
 
 _BYTES = Column((), np.dtype(np.uint8))
 

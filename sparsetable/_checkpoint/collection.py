@@ -8,13 +8,13 @@ from typing import Any, cast
 
 from sparsetable._backend.interface import Backend, frozen_together
 from sparsetable._backend.local import LocalBackend
-from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint import bundle
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.history import History, Source, fingerprint, what_is_new
 from sparsetable._checkpoint.manifest import CheckpointError, Manifest, Save, as_metadata, blaming
 from sparsetable._checkpoint.reading import Files, with_newest
 from sparsetable._checkpoint.saving import Lineage
+from sparsetable._store.base import TableChangedError
 from sparsetable._store.lock import writing_all
 from sparsetable._store.signals import uninterrupted
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 from sparsetable._backend.config import Counters, Settings, TableConfig, to_settings
 from sparsetable._backend.folding import folded
 from sparsetable._backend.interface import Backend
-from sparsetable._backend.snapshot import TableChangedError
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import (
     CheckpointError,
@@ -22,6 +21,7 @@ from sparsetable._checkpoint.manifest import (
 from sparsetable._checkpoint.reading import Files, settings_of, with_newest
 from sparsetable._checkpoint.saving import Lineage, Order, Saving, until_saved
 from sparsetable._checkpoint.writing import has_dtype, stored_settings, write_part
+from sparsetable._store.base import TableChangedError
 from sparsetable._store.signals import uninterrupted
 
 _SMALL_DELTAS = 32 << 20  # bytes

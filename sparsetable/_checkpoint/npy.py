@@ -11,11 +11,10 @@ import xxhash
 from numpy.typing import NDArray
 
 from sparsetable._arrays import bytes_of
-from sparsetable._backend.snapshot import row_bytes
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import Entry, damaged
 from sparsetable._checkpoint.progress import Advance
-from sparsetable._store.base import Column
+from sparsetable._store.base import Column, row_bytes
 from sparsetable._store.signals import handle_signals
 
 # Written whole and aligned, a block can be one huge page of the kernel's cache, and of a mapping.

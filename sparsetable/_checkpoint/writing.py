@@ -8,13 +8,13 @@ import numpy as np
 
 from sparsetable._backend.config import Settings, TableConfig, to_settings
 from sparsetable._backend.conversion import converted
-from sparsetable._backend.snapshot import RepeatedKeyError, Section, Snapshot, row_bytes
+from sparsetable._backend.snapshot import RepeatedKeyError, Section, Snapshot
 from sparsetable._checkpoint.manifest import Entry, Manifest, Part, Piece
 from sparsetable._checkpoint.npy import Writer
 from sparsetable._checkpoint.progress import Advance, progress
 from sparsetable._checkpoint.saving import Order
 from sparsetable._store import CPU
-from sparsetable._store.base import Column, Layout, PackedIndex, PackingError
+from sparsetable._store.base import Column, Layout, PackedIndex, PackingError, row_bytes
 
 KEYS = Column((), np.dtype(np.int64))
 BUCKETS = Column((64,), np.dtype(np.uint8))

@@ -19,13 +19,7 @@ from sparsetable._backend.fetched import Fetched, Spare, needs_found
 from sparsetable._backend.interface import Outcome, Stats, empty_error
 from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.routing import RoutedBatch, Routing, as_max_rows
-from sparsetable._backend.snapshot import (
-    RepeatedKeyError,
-    Section,
-    Snapshot,
-    TableChangedError,
-    chunk_rows,
-)
+from sparsetable._backend.snapshot import RepeatedKeyError, Section, Snapshot, chunk_rows
 from sparsetable._checks import whole_number
 from sparsetable._shards.calls import Round
 from sparsetable._shards.messages import Size
@@ -33,7 +27,14 @@ from sparsetable._shards.rows import ShardRows
 from sparsetable._shards.session import Session, checked
 from sparsetable._shards.transport import Transport
 from sparsetable._store import CPU
-from sparsetable._store.base import MAX_ROWS, Array, Chunk, Gradient, absent_error
+from sparsetable._store.base import (
+    MAX_ROWS,
+    Array,
+    Chunk,
+    Gradient,
+    TableChangedError,
+    absent_error,
+)
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.lock import Lock
 from sparsetable._store.overflow import overflow_error

@@ -167,6 +167,10 @@ class Column(NamedTuple):
     first: float = 0.0  # what an optimizer's state starts at
 
 
+def row_bytes(column: Column) -> int:
+    return math.prod(column.shape) * column.dtype.itemsize
+
+
 CHANGED = Column((), np.dtype(np.uint8))
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from sparsetable._arrays import as_rows
 from sparsetable._backend.config import Counters, TableConfig, to_settings
-from sparsetable._backend.snapshot import Section, Snapshot, chunk_rows, row_bytes
+from sparsetable._backend.snapshot import Section, Snapshot, chunk_rows
 from sparsetable._checkpoint import files
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.manifest import MANIFEST, Manifest
@@ -20,7 +20,7 @@ from sparsetable._checkpoint.saving import Lineage, Saving
 from sparsetable._checkpoint.writing import KEYS, write_part
 from sparsetable._checks import whole_number
 from sparsetable._store import CPU
-from sparsetable._store.base import Chunk, Column, Layout, widened
+from sparsetable._store.base import Chunk, Column, Layout, row_bytes, widened
 from sparsetable._store.signals import uninterrupted
 from sparsetable.io import _parquet, paddle
 from sparsetable.io._streams import choose_table, newest_rows, with_progress

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from sparsetable._backend.conversion import converted
 from sparsetable._backend.folding import folded
-from sparsetable._backend.snapshot import Section, row_bytes
+from sparsetable._backend.snapshot import Section
 from sparsetable._checkpoint.manifest import Manifest
 from sparsetable._checkpoint.progress import progress
 from sparsetable._checkpoint.reading import Files
-from sparsetable._store.base import Chunk
+from sparsetable._store.base import Chunk, row_bytes
 
 
 def choose_table(manifest: Manifest, name: str | None) -> Manifest:

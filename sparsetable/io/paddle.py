@@ -10,12 +10,12 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from sparsetable._arrays import DTYPES, bytes_of, check_indices
-from sparsetable._backend.snapshot import Section, chunk_rows, row_bytes
+from sparsetable._backend.snapshot import Section, chunk_rows
 from sparsetable._checkpoint import files
 from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checks import instance_of, whole_number
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Column, Layout
+from sparsetable._store.base import Array, Chunk, Column, Layout, row_bytes
 from sparsetable.selected_rows import SelectedRows
 
 _CODES = {

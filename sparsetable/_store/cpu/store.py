@@ -1,6 +1,5 @@
 """The store that keeps its rows in this process's memory."""
 
-import math
 from typing import Self
 
 import numpy as np
@@ -18,6 +17,7 @@ from sparsetable._store.base import (
     RowSource,
     Store,
     matrix,
+    row_bytes,
     usage_at,
 )
 from sparsetable._store.cpu import recycle
@@ -117,8 +117,8 @@ class CpuStore(kernels.Core, Store):
         self.require_writable()
         numbers = dict(zip(states, kernels.STATE_NUMBERS, strict=False))
         strides = dict.fromkeys(kernels.STATE_NUMBERS, (0, 0.0))
-        for name, (shape, dtype, first) in states.items():
-            strides[numbers[name]] = math.prod(shape) * dtype.itemsize, first
+        for name, column in states.items():
+            strides[numbers[name]] = row_bytes(column), column.first
         columns = {**self.layout.columns, **states}
         bound = max([self.state_bound if keep else 0.0, *(c.first for c in states.values())])
         self._set_columns(strides, keep)  # nothing is allocated from here on

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import os
 import threading
 import weakref
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparsetable._store.base import Array, Chunk, Column
+from sparsetable._store.base import Array, Chunk, Column, row_bytes
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.spill import records
 from sparsetable._store.spill.media import Blob, Medium
@@ -26,8 +25,7 @@ class Format:
 
     def __init__(self, columns: dict[str, Column]) -> None:
         self.columns = {name: column for name, column in columns.items() if name != "usage"}
-        sizes = (math.prod(shape) * dtype.itemsize for shape, dtype, _ in self.columns.values())
-        self.size = sum(sizes) + records.CHECKSUM_BYTES
+        self.size = sum(map(row_bytes, self.columns.values())) + records.CHECKSUM_BYTES
 
 
 class Segment(NamedTuple):
@@ -124,12 +122,8 @@ class Reading:
         formats = {segment.format: segment.start for segment in reversed(segments)}
         for format, start in formats.items():  # the newest first
             cut = np.searchsorted(addresses, start)
-            own, at, addresses, targets = (
-                addresses[cut:],
-                targets[cut:],
-                addresses[:cut],
-                targets[:cut],
-            )
+            own, at = addresses[cut:], targets[cut:]
+            addresses, targets = addresses[:cut], targets[:cut]
             if not len(own):
                 continue
             names = list(chunk) if format is self.format else ["keys", "values"]
