@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, mkdtemp
 from typing import Any
@@ -49,19 +50,20 @@ def saved(table: st.SparseTable, columns: Columns, root: str) -> tuple[Path, Pat
     return ours, peer
 
 
+def new_folders(root: str, used: list[Path]) -> tuple[Path, Path]:
+    """An empty one for each side, in place of those `used`, once the disk is idle."""
+    for folder in used:
+        shutil.rmtree(folder)
+    os.sync()
+    used[:] = Path(mkdtemp(dir=root)), Path(mkdtemp(dir=root))
+    return used[0], used[1]
+
+
 @contest("save", "np.save + fsync", 1 / 1.3, "row")
 def save() -> Iterator[Case]:
     for label, table, columns in tables():
         with TemporaryDirectory() as root:
-            used = list(saved(table, columns, root))
-
-            def draw() -> tuple[Path, Path]:
-                for folder in used:
-                    shutil.rmtree(folder)
-                os.sync()
-                used[:] = Path(mkdtemp(dir=root)), Path(mkdtemp(dir=root))
-                return used[0], used[1]
-
+            draw = partial(new_folders, root, list(saved(table, columns, root)))
             yield race(label, table.save, lambda to: numpy_save(columns, to), draw, ROWS, 1)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 
 import sparsetable as st
 from asv_benchmarks.workload import BATCH, ROWS, draw_rows, filled, random_keys, random_rows
-from scoreboard.checkpoints import numpy_save
+from scoreboard.checkpoints import new_folders, numpy_save
 from scoreboard.contest import Case, contest, gauge, race, time_each
 from scoreboard.memory import resident
 from scoreboard.steps import EPS, LR, step
@@ -151,16 +151,9 @@ def all_cached() -> Iterator[Case]:
 @contest("spilled fill, save, load", "np.save + fsync", 1 / 2, "row")
 def whole_tables() -> Iterator[Case]:
     with TemporaryDirectory() as root:
-        training, used = Training(root), []
+        training, draw = Training(root), partial(new_folders, root, [])
         columns = filled(new_table(None), training.keys).__getstate__()["stores"]["rows"]
         training.table.save(saved := Path(root, "saved"))
-
-        def draw() -> tuple[Path, Path]:
-            for folder in used:
-                shutil.rmtree(folder)
-            os.sync()
-            used[:] = Path(mkdtemp(dir=root)), Path(mkdtemp(dir=root))
-            return used[0], used[1]
 
         for label, work in {
             "fill": lambda folder: filled(new_table(folder), training.keys),
