@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 
 from sparsetable._checks import LISTS, extent, one_of, shape_of, whole_number
-from sparsetable._keys import is_masked
+from sparsetable._keys import are_below, are_keys, is_masked
 from sparsetable._store import CPU, device_of, place_of
 from sparsetable._store.base import (
     MAX_BATCH,
@@ -111,6 +111,8 @@ def is_plain(array: Array) -> bool:
 def check_indices(
     indices: Array, height: int, name: str, owner: str, error: type[Exception] = IndexError
 ) -> None:
+    if are_keys(indices) and are_below(indices, height):
+        return
     unsigned = indices.view(np.uint64)  # so that one pass finds the negative ones too
     if indices.size and unsigned.max() >= height:
         index = indices.reshape(-1)[(unsigned >= height).argmax()]
@@ -196,6 +198,8 @@ def as_rows(
         values = _cast_floats(device, values, dtype, stored, name)
     else:
         values = cast(device, values, dtype, name, casting)
+    if device is CPU and not values.ndim:  # as below, in a fifth of the time
+        return np.ndarray((keys.size, layout.width), dtype, values.reshape(1), strides=(0, 0))
     if values.shape != wanted and (keys.size or values.shape != (0,)):
         try:
             values = device.xp.broadcast_to(values, wanted)

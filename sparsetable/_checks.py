@@ -14,10 +14,11 @@ _Kind = TypeVar("_Kind")
 
 LISTS = (list, tuple, range)
 MAX_DEPTH = 64  # NumPy's most axes
+_INTEGERS = (int, numbers.Integral)  # the abstract class alone is slow to test for
 
 
 def whole_number(name: str, value: Any, least: int = 0, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+    if isinstance(value, bool) or not isinstance(value, _INTEGERS):
         raise TypeError(f"{name} must be an integer, got {brief(value)}")
     if not least <= int(value) <= most:
         bound = f"at least {least:,}" if int(value) < least else f"at most {most:,}"

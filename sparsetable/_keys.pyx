@@ -34,6 +34,16 @@ def are_keys(keys):
     )
 
 
+def are_below(cnp.ndarray keys not None, uint64_t height):
+    """Whether such an array has only keys in [0, height)."""
+    cdef const uint64_t* key = <uint64_t*>cnp.PyArray_DATA(keys)
+    cdef uint64_t signs = 0
+    cdef Py_ssize_t i
+    for i in range(cnp.PyArray_SIZE(keys)):
+        signs |= key[i] | height - 1 - key[i]
+    return not signs >> 63
+
+
 def copy_offsets(cnp.ndarray given not None, int64_t end, bint has_last):
     """A copy of flat keys, with `end` after them unless `has_last`, and whether it is in order.
 

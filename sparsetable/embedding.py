@@ -227,8 +227,8 @@ class EmbeddingTable(SparseTable):
         backend, keys = self._backend, as_keys(keys, self._backend.device)
         backend.config.require_unquantized()
         usage = backend.gather(keys.reshape(-1), ["usage"])["usage"].reshape(keys.shape)
-        count = counts_of(usage).astype(np.int64)
-        last_step = backend.device.xp.where(count > 0, steps_of(usage).astype(np.int64), -1)
+        count, steps = counts_of(usage).view(np.int64), steps_of(usage).view(np.int64)
+        last_step = backend.device.xp.where(count, steps, -1)
         return scalar_or_array(last_step), scalar_or_array(count)
 
     def describe(

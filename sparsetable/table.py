@@ -36,6 +36,9 @@ def _subscript(keys: Any) -> Any:
     return keys
 
 
+_STATS_IN_MEMORY = Stats._fields[: Stats._fields.index("cached")]
+
+
 class SparseTable:
     """A table from any 64-bit integer to a row, which grows by itself.
 
@@ -128,9 +131,10 @@ class SparseTable:
         With `cache_rows`, also the rows that are `cached`, the keys that were found there
         (`cache_hits`), the rows that were fetched (`cache_misses`), and `spill_bytes`.
         """
-        stats = list(self._backend.stats()._asdict().items())
-        at = Stats._fields.index("capacity")
-        return dict(stats[:at] + (stats[at + 1 :] if self.cache_rows else []))
+        names = Stats._fields if self._backend.config.cache_rows else _STATS_IN_MEMORY
+        stats = dict(zip(names, self._backend.stats(), strict=False))
+        del stats["capacity"]
+        return stats
 
     @property
     def metadata(self) -> Any:

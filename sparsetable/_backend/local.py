@@ -12,7 +12,13 @@ import numpy as np
 
 from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
 from sparsetable._backend.interface import Outcome, Stats, empty_error, removed_error
-from sparsetable._backend.policy import FIRST_TICK, Change, Edit, is_idle, tick_of
+from sparsetable._backend.policy import (
+    Change,
+    Edit,
+    after_idle_write,
+    is_idle,
+    tick_of,
+)
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._backend.stores import Stores
 from sparsetable._checks import whole_number
@@ -50,8 +56,8 @@ class LocalBackend:
     """A `Backend` over `Stores`.
 
     A write is planned and committed under the lock, with signal handlers held back. But one that
-    involves no policy is first tried without either: its commit is one compiled call, which locks
-    by itself and refuses a plan that another write has overtaken.
+    admits and evicts nothing is first tried without either: its commit is one compiled call, which
+    locks by itself and refuses a plan that another write has overtaken.
     """
 
     is_shared = False
@@ -173,14 +179,36 @@ class LocalBackend:
         return change.evicted
 
     def _write(self, plan: _Planner, keys: Array, counts: Array) -> Outcome:
-        config, store = self.config, self.store
-        config.require_unquantized()
-        if not self._has_policy and store.writes_in_one_call:
-            write = plan(store, FIRST_TICK)
-            if self.config is config and store.commit(write):
-                return Outcome(write.result)
+        store = self.store
+        outcome = self._write_plainly(store, store.version, plan, keys, counts, len(keys))
+        if outcome is not None:
+            return outcome
         with self.lock.writing:
             return self._write_locked(plan, keys, counts)
+
+    def _write_plainly(
+        self, store: Store, version: int, plan: _Planner, keys: Array, counts: Array, most_new: int
+    ) -> Outcome | None:
+        """Without the lock; or None if that is not enough, or the store has left `version`."""
+        config, before = self.config, self._counters
+        config.require_unquantized()
+        if store is not self.store or not store.writes_in_one_call:
+            return None
+        after: Counters | None = before
+        if self._has_policy:
+            after = after_idle_write(config, before, len(store) + most_new, keys, counts)
+            if after is None or self._has_waiting_keys():
+                return None
+        write = plan(store, tick_of(before))
+        if self.config is not config or self._counters is not before or store.version != version:
+            return None
+        if after is before:
+            return Outcome(write.result) if store.commit(write) else None
+        count = partial(setattr, self, "_counters", after)
+        return Outcome(write.result) if store.commit_and_call(write, count) else None
+
+    def _has_waiting_keys(self) -> bool:
+        return self._has_policy and len(self.stores.logs["waiting"].store) > 0
 
     def _write_locked(self, plan: _Planner, keys: Array, counts: Array) -> Outcome:
         write = plan(self.store, tick_of(self._counters))
@@ -196,24 +224,20 @@ class LocalBackend:
         return self._write(lambda s, tick: s.plan_add(keys, rows, counts, tick), keys, counts)
 
     def touch(self, keys: Array, counts: Array | None = None) -> Outcome:
-        (config := self.config).require_unquantized()
-        if not self._has_policy and (store := self.store).writes_in_one_call:
-            version, (own, own_counts) = store.version, _present(store, keys, counts)
-            write = store.plan_write(own, None, own_counts, FIRST_TICK)
-            if store.version == version and self.config is config and store.commit(write):
-                return Outcome(write.result)
+        if (store := self.store).writes_in_one_call:
+            version, touching = store.version, _touching(store, keys, counts)
+            if (outcome := self._write_plainly(store, version, *touching, 0)) is not None:
+                return outcome
         with self.lock.writing:
-            keys, counts = _present(self.store, keys, counts)
-            return self._write_locked(
-                lambda s, t: s.plan_write(keys, None, counts, t), keys, counts
-            )
+            self.config.require_unquantized()
+            return self._write_locked(*_touching(self.store, keys, counts))
 
     def erase(self, keys: Array, must_exist: bool = False) -> Outcome:
         config, log = self.config, self.stores.logs["rows"]
         config.require_unquantized()
-        if not (self._has_policy or must_exist or log.marks) and log.store.writes_in_one_call:
+        if log.store.writes_in_one_call and not (must_exist or self._tracks_erasures()):
             plan = log.store.plan_erase(keys)
-            if self.config is config and not log.marks and log.store.commit(plan):
+            if self.config is config and not self._tracks_erasures() and log.store.commit(plan):
                 return Outcome(len(plan.result))
         with self.lock.writing:
             if must_exist and not (found := self.store.has(keys)).all():
@@ -224,6 +248,9 @@ class LocalBackend:
             for log, plan in zip(logs, plans, strict=True):
                 log.note_erased(log.store.run(plan))
             return Outcome(len(plans[0].result))
+
+    def _tracks_erasures(self) -> bool:
+        return bool(self.stores.logs["rows"].marks) or self._has_waiting_keys()
 
     def expire(self, older_than: int) -> Outcome:
         self.config.require_unquantized()
@@ -413,9 +440,11 @@ class LocalBackend:
                 log.unmark(name)
 
 
-def _present(store: Store, keys: Array, counts: Array | None) -> tuple[Array, Array | None]:
+def _touching(store: Store, keys: Array, counts: Array | None) -> tuple[_Planner, Array, Array]:
+    """A write of those keys that have rows."""
     found = store.has(keys)
-    return keys[found], None if counts is None else counts[found]
+    keys, counts = keys[found], None if counts is None else counts[found]
+    return lambda s, tick: s.plan_write(keys, None, counts, tick), keys, counts
 
 
 def _checked(config: TableConfig) -> TableConfig:

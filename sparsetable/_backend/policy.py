@@ -31,6 +31,7 @@ WRITES_PER_HALVING = 10  # for each row of max_rows
 TICKS = 16
 FIRST_TICK = 1  # a step's is 0
 _TICK = 2**32  # one tick, in the units of `Counters.clock`
+_LAST_CLOCK = MAX_TICK * _TICK
 _HALVED_CLOCK = (MAX_TICK + 1) // 2 * _TICK
 
 
@@ -43,6 +44,32 @@ def is_idle(config: TableConfig, counters: Counters, rows: int) -> bool:
     """Whether a step that leaves at most `rows` has nothing to admit, evict or count."""
     has_room = config.max_rows is None or rows <= config.max_rows
     return has_room and config.admit_after == 1 and config.evict == "lru" and not counters.clock
+
+
+def after_idle_write(
+    config: TableConfig, counters: Counters, rows: int, keys: Array, counts: Array | None
+) -> Counters | None:
+    """The counters after a write that leaves at most `rows`; None if it must evict or age rows."""
+    after, limit = _counted(config, counters, keys, counts, False), config.max_rows
+    if limit is None:
+        return after
+    is_due = after.clock >= _LAST_CLOCK or after.writes >= WRITES_PER_HALVING * limit
+    return None if is_due or rows > limit else after
+
+
+def _counted(
+    config: TableConfig, counters: Counters, keys: Array, counts: Array | None, is_step: bool
+) -> Counters:
+    limit, writes, clock = config.max_rows, counters.writes, 0 if is_step else counters.clock
+    if limit is not None and (not is_step or config.evict == "lfu"):
+        occurrences = len(keys) if counts is None else int(counts.sum())
+        if not is_step:
+            clock += min(_TICK, _TICK * TICKS * occurrences // limit)
+        if config.evict == "lfu":
+            writes += occurrences
+    if clock == counters.clock and writes == counters.writes:
+        return counters
+    return Counters._make((*counters[:-2], writes, clock))
 
 
 @dataclass(slots=True)
@@ -159,7 +186,8 @@ class Change:
     def plan_expiry(self, older_than: int) -> None:
         store = self.rows.log.store
         step = store.step - older_than
-        self._plan_forgetting(eviction.older_than(self.waiting.log.store, step))
+        if len(waiting := self.waiting.log.store):
+            self.waiting.plan_erase(eviction.older_than(waiting, step))
         keys = eviction.older_than(store, step)
         self._plan_eviction(store.find(keys) if self.config.returns_evicted else None, keys)
 
@@ -193,17 +221,7 @@ class Change:
 
     def _plan_bounds(self, keys: Array, counts: Array | None, is_step: bool) -> None:
         """Count a write of `keys`, and evict what is then too much."""
-        limit, clock, writes = self.config.max_rows, self.counters.clock, self.counters.writes
-        if is_step:
-            clock = 0
-        if limit is not None and (not is_step or self.config.evict == "lfu"):
-            occurrences = len(keys) if counts is None else int(counts.sum())
-            if not is_step:
-                clock += min(_TICK, _TICK * TICKS * occurrences // limit)
-            if self.config.evict == "lfu":
-                writes += occurrences
-        if clock != self.counters.clock or writes != self.counters.writes:
-            self.counters = Counters._make((*self.counters[:-2], writes, clock))
+        self.counters = _counted(self.config, self.counters, keys, counts, is_step)
         self._plan_surplus(keys)
 
     def _plan_surplus(self, spared: Array | None) -> None:
@@ -232,11 +250,8 @@ class Change:
                 self._trim(self.waiting, self.waiting.trim_to, "lru")
             if self.config.max_rows is not None and self.rows.write is not None:
                 self._age(self.config.max_rows)
-        except (
-            MemoryError,
-            OSError,
-        ):  # the call has taken effect, and the next write does what is left
-            pass
+        except (MemoryError, OSError):
+            pass  # the call has taken effect, and the next write does what is left
 
     def _trim(self, edit: Edit, limit: int, order: str) -> None:
         """A call with more keys than the limit loses some of its own, by the ranks it gave them."""
@@ -256,7 +271,7 @@ class Change:
 
     def _age(self, limit: int) -> None:
         store = self.rows.log.store
-        if self.counters.clock >= MAX_TICK * _TICK:
+        if self.counters.clock >= _LAST_CLOCK:
             eviction.halve_ticks(store)
             self.counters = self.counters._replace(clock=_HALVED_CLOCK)
         if self.config.evict == "lfu" and self.counters.writes >= WRITES_PER_HALVING * limit:

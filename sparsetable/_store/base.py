@@ -572,6 +572,10 @@ class Store(ABC):
     def commit(self, plan: Plan) -> bool:
         """Carry out a plan, allocating no array. False, with nothing done, if it is not current."""
 
+    def commit_and_call(self, plan: Plan, then: Callable[[], object]) -> bool:
+        """Where `writes_in_one_call`, no other thread or handler runs before a compiled `then`."""
+        raise NotImplementedError
+
     def run(self, plan: Plan) -> Array:
         """Commit a plan that was made under the lock which is still held. Returns its result."""
         if not self.commit(plan):

@@ -7,8 +7,9 @@ import numpy as np
 
 from sparsetable._arrays import as_out, cast, check_indices, is_plain
 from sparsetable._checks import instance_of, real_number, shape_of
-from sparsetable._store import get_device, on_its_device
+from sparsetable._store import CPU, get_device, on_its_device
 from sparsetable._store.base import Array, matrix, widened
+from sparsetable._store.cpu.runtime import kernels
 from sparsetable.ops.dense import take
 from sparsetable.selected_rows import SelectedRows, euclidean_norm, joined, like, summed
 
@@ -37,6 +38,10 @@ def add_to_dense(x: SelectedRows, dense: Any) -> Array:
         )
     target = as_out(device, dense, device.asarray(dense).dtype, shape, "dense")
     check_indices(x.rows, len(target), "row", "dense")
+    is_usual = device is CPU and x.dtype == target.dtype and target.dtype.char in "fd"
+    if is_usual and is_plain(target) and not device.may_overlap(x.value, target):
+        kernels.add_by_key(x.rows, matrix(x.value), matrix(target))
+        return dense
     sums = summed(x, dtype=target.dtype)
     rows = cast(device, sums.rows, widened(target.dtype), "x").reshape(len(sums.keys), *shape[1:])
     rows += take(device, target, sums.keys)

@@ -1,6 +1,5 @@
 """Arrays as tensors, and back."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
@@ -14,11 +13,11 @@ from sparsetable._arrays import BFLOAT16
 from sparsetable._keys import are_keys
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Device, unrepeated
+from sparsetable._store.cpu.runtime import kernels
 from sparsetable._store.interop import current_stream
 from sparsetable.keys import as_keys
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_SMALL_BYTES = 64 << 10  # quicker to copy on one thread
 _ON_HOST = CPU.active()
 _INDEX_DTYPES = (torch.int64, torch.int32)
 
@@ -62,20 +61,26 @@ def to_keys(input: Any, device: Device, name: str = "keys") -> Array:
     return as_keys(input, device, name)
 
 
-def copy_to_array(tensor: Tensor, device: Device) -> Array:
-    """A copy of a gradient, which may be the caller's buffer or a dense parameter's gradient."""
-    if tensor.is_sparse:
-        tensor = tensor.to_dense()
-    if tensor.nbytes <= _SMALL_BYTES:
-        return (tensor.numpy(force=True) if device is CPU else device.asarray(tensor)).copy()
-    tensor = tensor.detach()
-    once = unrepeated(tensor.stride())
-    if tensor[once].shape != tensor.shape:  # broadcast, as the gradient of a sum is
-        return device.xp.broadcast_to(device.asarray(tensor[once].clone()), tensor.shape)
-    if not tensor.is_contiguous():
-        return device.asarray(tensor.contiguous())
-    # The device's copy is parallel and reuses memory. It is quickest with long rows.
-    array = device.asarray(tensor)
-    width = array.shape[-1]
-    rows = array.reshape(-1, width * math.gcd(array.size // width, 128))
-    return device.copy_rows(rows, device.xp.arange(len(rows)), None, True).reshape(array.shape)
+def host_rows(grad: Tensor, width: int) -> Array:
+    """A gradient as a matrix on the host, over the same memory if it can be."""
+    if grad.is_sparse:
+        grad = grad.to_dense()
+    try:
+        rows = grad.numpy()
+    except (RuntimeError, TypeError):  # this is rare, and forcing takes twice as long
+        rows = grad.numpy(force=True)
+    return rows.reshape(-1, width)
+
+
+def copy_to_rows(grad: Tensor, device: Device, width: int) -> tuple[Array, float | None]:
+    """A copy of a gradient, which may be the caller's buffer or a dense parameter's gradient.
+
+    With it comes its largest magnitude, if that was free to find.
+    """
+    if device is CPU:
+        return kernels.copy_and_largest(host_rows(grad, width))
+    grad = (grad.to_dense() if grad.is_sparse else grad).detach()
+    once = unrepeated(grad.stride())  # the gradient of a sum is broadcast
+    with active(device):
+        rows = device.xp.broadcast_to(device.asarray(grad[once]).copy(), grad.shape)
+        return rows.reshape(-1, width), None

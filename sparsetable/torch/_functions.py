@@ -19,7 +19,8 @@ from sparsetable._store.base import Array, Gradient
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._bridge import (
     active,
-    copy_to_array,
+    copy_to_rows,
+    host_rows,
     new_tensor,
     to_keys,
     to_tensor,
@@ -44,9 +45,12 @@ def lookup(backend: Backend, keys: Array) -> Tensor:
 def lookup_gradient(backend: Backend, keys: Array, grad: Tensor) -> Gradient:
     """Autograd has checked that `grad` has the result's shape."""
     device, layout = backend.device, backend.config.layout
+    rows, largest = copy_to_rows(grad, device, layout.width)
+    term = Gradient(keys.ravel(), rows, None, None, None, largest)
+    if layout.padding_key is None:
+        return term
     with active(device):
-        rows = copy_to_array(grad, device).reshape(-1, layout.width)
-        return Gradient(keys.ravel(), rows).without(layout.padding_key)
+        return term.without(layout.padding_key)
 
 
 class Lookup(Function):
@@ -91,12 +95,12 @@ def pool(backend: Backend, bags: Bags, with_winners: bool = False) -> tuple[Tens
 
 def pool_gradient(backend: Backend, bags: Bags, winners: Array | None, grad: Tensor) -> Gradient:
     device, layout = backend.device, backend.config.layout
-    if device is CPU and winners is None and len(bags.keys) * layout.width <= _SUMMED_AT_ONCE:
-        rows = (grad.to_dense() if grad.is_sparse else grad).numpy(force=True)
-        if summed := summed_bag_gradient(layout, bags, rows.reshape(-1, layout.width)):
-            return summed.without(layout.padding_key)
+    elements = len(bags.keys) * layout.width
+    is_small = device is CPU and winners is None and elements <= _SUMMED_AT_ONCE
+    if is_small and (summed := summed_bag_gradient(layout, bags, host_rows(grad, layout.width))):
+        return summed.without(layout.padding_key)
+    rows, _ = copy_to_rows(grad, device, layout.width)
     with active(device):
-        rows = copy_to_array(grad, device).reshape(-1, layout.width)
         return bag_gradient(backend, bags, rows, winners).without(layout.padding_key)
 
 

@@ -3,7 +3,7 @@
 #
 # Uses: arrays, rows/row, rows/magnitude, index/buckets, index/growth, index/build, index/packing,
 #   table, rows/first_values, reading/read, reading/pool, reading/plain_sums, grouping/group,
-#   grouping/sum, writing/write, writing/update, writing/overflow, writing/erase
+#   grouping/sum, writing/write, writing/update, writing/in_place, writing/overflow, writing/erase
 
 cdef dict DISTRIBUTIONS = {"constant": CONSTANT, "uniform": UNIFORM, "normal": NORMAL}
 COLUMN_NUMBERS = {"keys": KEYS, "values": VALUES, "usage": USAGE, "changed": CHANGED}
@@ -372,6 +372,11 @@ cdef class Core:
                 self.commit_put(plan)
         self.lock.release_write()
         return is_current
+
+    def commit_and_call(self, plan, then):
+        if is_done := self.commit(plan):
+            then()
+        return is_done
 
     cdef void commit_put(self, Plan plan) noexcept:
         cdef int64_t* slots = integers_of(plan.slots)

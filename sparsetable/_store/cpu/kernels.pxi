@@ -37,6 +37,7 @@ include "grouping/route.pxi"
 
 include "writing/write.pxi"
 include "writing/update.pxi"
+include "writing/in_place.pxi"
 include "writing/overflow.pxi"
 include "writing/erase.pxi"
 

@@ -10,7 +10,7 @@
 
 cdef enum:
     MAX_PARTS = 1024
-    PART_BYTES = 256 << 10  # a partition's summed rows should stay in the second-level cache
+    PART_BYTES = 512 << 10  # a partition's summed rows should stay in the second-level cache
 
 
 cdef uint64_t PROCESS_SEED = secrets.randbits(64) | 1

@@ -1,4 +1,4 @@
-# A batch's distinct keys, with their counts and sums, as new arrays.
+# A batch's distinct keys, with their counts and sums, as new arrays or added to a matrix.
 #
 # Uses: arrays, rows/row, index/buckets, grouping/group, grouping/sum
 
@@ -11,6 +11,7 @@ cdef struct Reduce:
     int64_t* keys
     int64_t* counts
     Matrix rows
+    uint64_t height  # of `rows`, if keys index it
     const int64_t* places  # where each entry goes, or NULL: in order of first appearance
 
 
@@ -36,6 +37,27 @@ cdef void reduce_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         copy_row(row_at(job.rows, part.slots[g]), sums + g * nbytes, nbytes)
 
 
+cdef void add_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
+    cdef Reduce* job = <Reduce*>context
+    cdef Partition part = job.groups.part[p]
+    cdef char* sums = share_of(job.sums, thread)
+    cdef Row row = job.terms.row
+    cdef Py_ssize_t g, ahead = rows_ahead(row.nbytes)
+    cdef char* to
+    sum_part(&job.terms, &part, sums)
+    for g in range(part.groups):
+        part.slots[g] = key_of(job.groups.seed, part.hashes[g])
+    for g in range(-min(ahead, part.groups), part.groups):
+        prefetch_row(row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)]), row.nbytes, FAR)
+        if g < 0 or <uint64_t>part.slots[g] >= job.height:
+            continue
+        to = row_at(job.rows, part.slots[g])
+        if row.element == FLOAT32:
+            add_row(<float*>to, <float*>sums + g * row.width, 1, row.width)
+        else:
+            add_row(<double*>to, <double*>sums + g * row.width, 1, row.width)
+
+
 cdef void inverse_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Reduce* job = <Reduce*>context
     cdef Partition part = job.groups.part[p]
@@ -54,6 +76,9 @@ cdef tuple list_groups(Reduce* job, GroupedKeys batch):
 
 cdef tuple sort_keys(keys):
     """np.argsort(keys) and np.sort(keys), for distinct keys."""
+    if len(keys) < 1024:
+        order = keys.argsort()
+        return order, keys.take(order)
     # Sorting words that hold a key's top bits and its position is several times quicker.
     least, bits = keys.min(), len(keys).bit_length()
     dropped = max(0, (int(keys.max()) - int(least)).bit_length() + bits - 64)
@@ -113,3 +138,13 @@ def reduce_by_key(
     job.sums = batch.scratch(batch.most_groups() * job.terms.row.nbytes)
     run_parts(reduce_task, &job, job.groups)
     return unique, sums, totals
+
+
+def add_by_key(cnp.ndarray keys not None, cnp.ndarray rows not None, cnp.ndarray target not None):
+    """target[key] += the sum of that key's rows. Both are float32 or float64, and do not overlap."""
+    cdef Reduce job
+    rows = as_matrix(rows)
+    job.terms, job.rows, job.height = terms_of(rows, None), matrix_of(target), len(target)
+    cdef GroupedKeys batch = group(keys, None, None, job.terms.row.nbytes)
+    job.groups, job.sums = &batch.job, batch.scratch(batch.most_groups() * job.terms.row.nbytes)
+    run_parts(add_task, &job, job.groups)

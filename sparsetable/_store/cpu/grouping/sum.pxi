@@ -18,9 +18,11 @@ cdef Terms terms_of(cnp.ndarray rows, cnp.ndarray weights) except *:
     )
 
 
-cdef void add_typed(Terms terms, Partition part, number* sums) noexcept nogil:
+cdef inline void add_typed(
+    Terms terms, Partition part, number* sums, Py_ssize_t width
+) noexcept nogil:
     cdef const number* weights = <const number*>terms.weights
-    cdef Py_ssize_t i, width = terms.row.width, nbytes = terms.row.nbytes
+    cdef Py_ssize_t i, nbytes = width * sizeof(number)
     cdef Py_ssize_t ahead = rows_ahead(nbytes), last = part.size - 1
     for i in range(min(ahead, part.size)):
         prefetch_row(row_at(terms.rows, part.sources[i]), nbytes, READ)
@@ -41,11 +43,11 @@ cdef void add_terms(const Terms* terms, const Partition* part, char* sums) noexc
     cdef Element element = terms.row.element
     cdef Py_ssize_t i, nbytes = terms.row.nbytes
     if element == FLOAT32:
-        add_typed(terms[0], part[0], <float*>sums)
+        add_typed(terms[0], part[0], <float*>sums, terms.row.width)
     elif element == FLOAT64:
-        add_typed(terms[0], part[0], <double*>sums)
+        add_typed(terms[0], part[0], <double*>sums, terms.row.width)
     elif element == INT64_:
-        add_typed(terms[0], part[0], <uint64_t*>sums)
+        add_typed(terms[0], part[0], <uint64_t*>sums, terms.row.width)
     else:
         for i in range(part.size):
             add_integers(

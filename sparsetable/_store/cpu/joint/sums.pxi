@@ -89,6 +89,8 @@ cdef void sum_task(void* context, Py_ssize_t t, int thread) noexcept nogil:
     for f in range(keys.first, keys.stop if keys.count else 0):
         if element == FLOAT64:
             add_bags(job, table, f, filled, <double*>term, width, True)
+        elif usual == 1:
+            add_bags(job, table, f, filled, <float*>own, 1, False)
         elif usual == 4:
             add_bags(job, table, f, filled, <float*>own, 4, False)
         elif usual == 8:

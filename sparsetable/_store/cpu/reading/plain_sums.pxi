@@ -14,7 +14,8 @@ cdef inline bint is_plain_sum(const Pool* pool) noexcept nogil:
     cdef const Table* table = pool.read.table
     cdef bint divides_by_length = pool.pooling == MEAN and not table.has_padding
     return (
-        read_row(table).element == FLOAT32 and table.row.width % 4 == 0 and not pool.weights
+        read_row(table).element == FLOAT32 and not pool.weights
+        and (table.row.width % 4 == 0 or table.row.width < 4)
         and (pool.pooling == SUM or divides_by_length)
     )
 
@@ -193,8 +194,12 @@ cdef void sum_bags(
             at += sum_columns(pool, start, stop, rows, at, 16, is_cached, streams)
         elif width - at >= 8:
             at += sum_columns(pool, start, stop, rows, at, 8, is_cached, False)
-        else:
+        elif width - at >= 4:
             at += sum_columns(pool, start, stop, rows, at, 4, is_cached, False)
+        elif width - at >= 2:
+            at += sum_columns(pool, start, stop, rows, at, 2, is_cached, False)
+        else:
+            at += sum_columns(pool, start, stop, rows, at, 1, is_cached, False)
 
 
 cdef inline void prefetch_piece(

@@ -60,7 +60,11 @@ cdef inline void pool_floats(
     cdef Py_ssize_t width = table.row.width
     # Plain sums of the usual widths are compiled for them, and so stay in registers.
     cdef Py_ssize_t usual = 0 if job.pooling == MAX or job.weights or table.has_padding else width
-    if usual == 4:
+    if usual == 1:
+        pool_bags(job, start, stop, spare, form, 1, True)
+    elif usual == 2:
+        pool_bags(job, start, stop, spare, form, 2, True)
+    elif usual == 4:
         pool_bags(job, start, stop, spare, form, 4, True)
     elif usual == 8:
         pool_bags(job, start, stop, spare, form, 8, True)

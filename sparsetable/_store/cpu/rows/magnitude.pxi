@@ -47,7 +47,7 @@ cdef double magnitude(const void* data, Py_ssize_t n, Element element) noexcept 
 
 
 cdef struct Scan:
-    Matrix rows
+    Matrix rows, copy  # the copy may have no data
     Row row
     Py_ssize_t n, chunk
     Scratch maxima
@@ -57,21 +57,38 @@ cdef void scan_task(void* context, Py_ssize_t task, int thread) noexcept nogil:
     cdef Scan* job = <Scan*>context
     cdef double* top = <double*>share_of(job.maxima, thread)
     cdef Py_ssize_t i, start = task * job.chunk, n = min(job.chunk, job.n - start)
-    cdef Py_ssize_t width = job.row.width
+    cdef Py_ssize_t width = job.row.width, nbytes = job.row.nbytes
+    cdef Matrix scanned = job.copy if job.copy.data else job.rows
     if job.rows.stride == job.row.nbytes:
-        n, width = 1, n * width
+        n, width, nbytes = 1, n * width, n * nbytes
     for i in range(start, start + n):
-        top[0] = max(top[0], magnitude(row_at(job.rows, i), width, job.row.element))
+        if job.copy.data:
+            memcpy(row_at(job.copy, i), row_at(job.rows, i), nbytes)
+        top[0] = max(top[0], magnitude(row_at(scanned, i), width, job.row.element))
 
 
 def largest(cnp.ndarray rows not None):
     """np.abs(rows).max(initial=0) of a 2-D float array, with infinity for a NaN."""
+    return scan(as_matrix(rows), Matrix(NULL, 0))
+
+
+def copy_and_largest(cnp.ndarray rows not None):
+    """A copy of such an array, and its `largest`, in one pass. A broadcast row stays so."""
+    rows = as_matrix(rows)
+    cdef Py_ssize_t n = cnp.PyArray_DIM(rows, 0)
+    cdef Py_ssize_t stored = n if matrix_of(rows).stride else min(n, 1)
+    cdef cnp.ndarray copy = new_rows(stored, (cnp.PyArray_DIM(rows, 1),), rows.dtype)
+    top = scan(rows, matrix_of(copy))
+    return copy if stored == n else np.broadcast_to(copy, (<object>rows).shape), top
+
+
+cdef double scan(cnp.ndarray rows, Matrix copy) except -1:
     cdef Scan job
     cdef double top = 0
-    rows = as_matrix(rows)
+    job.copy = copy
     job.rows, job.row = matrix_of(rows), row_of(rows.dtype, cnp.PyArray_DIM(rows, 1))
     job.n = cnp.PyArray_DIM(rows, 0) if job.rows.stride else min(cnp.PyArray_DIM(rows, 0), 1)
-    job.chunk = max(1, (64 << 10) // max(job.row.nbytes, 1))
+    job.chunk = max(1, (16 << 10) // max(job.row.nbytes, 1))
     cdef Py_ssize_t work = job.n * job.row.nbytes // 4  # a scan is quicker than random access
     cdef int thread, threads = threads_for(work)
     cdef cnp.ndarray memory = new_scratch(&job.maxima, sizeof(double), threads)

@@ -176,99 +176,6 @@ cdef void find_overflow(
             extremes.culprit = min(extremes.culprit, <int64_t>part.first[g])
 
 
-cdef struct Floats4:
-    float at[4]
-
-
-cdef struct Floats8:
-    float at[8]
-
-
-cdef struct Floats16:
-    float at[16]
-
-
-cdef struct Floats32:
-    float at[32]
-
-
-cdef struct Floats64:
-    float at[64]
-
-
-ctypedef fused UsualRow:
-    Floats4
-    Floats8
-    Floats16
-    Floats32
-    Floats64
-
-
-cdef void step_rows(
-    const Update* job, Partition part, UsualRow* sums, Extremes* extremes
-) noexcept nogil:
-    cdef Table table = job.table[0]
-    cdef Formula formula = job.formula
-    cdef float lr = job.settings[0], eps = job.settings[1], rate
-    cdef UsualRow top_value, top_state
-    cdef UsualRow* values = <UsualRow*>table.columns[VALUES].data
-    cdef float* w
-    cdef float* g
-    cdef float* s
-    cdef Py_ssize_t i, j, later, width = sizeof(UsualRow) // 4
-    cdef Py_ssize_t ahead = min(part.groups, 48 if width <= 16 else 24)
-    memset(&top_value, 0, sizeof(UsualRow))
-    memset(&top_state, 0, sizeof(UsualRow))
-    for i in range(-ahead, part.groups):
-        later = min(i + ahead, part.groups - 1)
-        prefetch_far(cell(&table, USAGE, part.slots[later]))
-        for j in range(pieces(width, 16)):
-            prefetch_far(values[part.slots[later]].at + 16 * j)
-            prefetch_far(sums[later].at + 16 * j)
-            if formula == ADAGRAD or (formula == ROWWISE_ADAGRAD and j == 0):
-                prefetch_far(cell(&table, STATE, part.slots[later]) + LINE * j)
-        if i < 0:
-            continue
-        w, g, s = values[part.slots[i]].at, sums[i].at, <float*>cell(&table, STATE, part.slots[i])
-        record_write(&table, part.slots[i], part.counts[i])
-        if formula == SGD:
-            add_row(w, g, -lr, width)
-        elif formula == ROWWISE_ADAGRAD:
-            rate = adagrad_rate(sum_of_squares(g, width) / <float>width, s, lr, eps)
-            top_state.at[0] = max(top_state.at[0], max(s[0], -s[0]))
-            add_row(w, g, -rate, width)
-        else:
-            for j in range(table.row.width):  # the compiler would unroll a constant, not vectorise
-                w[j] = sgd(w[j], g[j], adagrad_rate(g[j] * g[j], &s[j], lr, eps))
-            keep_magnitudes(&top_state, s)
-        keep_magnitudes(&top_value, w)
-    extremes.value = max(extremes.value, magnitude(&top_value, width, FLOAT32))
-    extremes.state = max(extremes.state, magnitude(&top_state, width, FLOAT32))
-
-
-cdef bint step_in_place(const Update* job, Partition part, Extremes* extremes) noexcept nogil:
-    """Step a summed gradient without a tile. False unless its rule and rows are usual ones."""
-    cdef char* sums = job.terms.rows.data
-    cdef Py_ssize_t width = job.table.row.width
-    if job.limit or job.weight_decay or job.table.row.element != FLOAT32:
-        return False
-    if job.formula not in (SGD, ADAGRAD, ROWWISE_ADAGRAD):
-        return False
-    if width == 4:
-        step_rows(job, part, <Floats4*>sums, extremes)
-    elif width == 8:
-        step_rows(job, part, <Floats8*>sums, extremes)
-    elif width == 16:
-        step_rows(job, part, <Floats16*>sums, extremes)
-    elif width == 32:
-        step_rows(job, part, <Floats32*>sums, extremes)
-    elif width == 64:
-        step_rows(job, part, <Floats64*>sums, extremes)
-    else:
-        return False
-    return True
-
-
 cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef const Update* job = <Update*>context
     cdef Partition part = job.groups.part[p]
@@ -279,8 +186,6 @@ cdef void update_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Extremes* extremes = <Extremes*>share_of(job.extremes, thread)
     cdef Row row = job.terms.row
     cdef Py_ssize_t g, rows, start = 0
-    if job.groups.is_summed and step_in_place(job, part, extremes):
-        return
     prefetch_tile(job, &part, 0)
     if not job.groups.is_summed:
         sum_part(&job.terms, &part, sums)
@@ -333,17 +238,3 @@ cdef int allocate_update(Update* job, const Table* table, GroupedKeys batch) exc
     )
     job.tiles.data += LINE
     job.sums.data += LINE + 3 * job.tile_bytes
-
-
-cdef Extremes run_update(Update* job) noexcept nogil:
-    cdef Extremes total = Extremes(value=0, state=0, culprit=job.groups.n)
-    cdef Extremes* own
-    cdef int thread
-    for thread in range(job.groups.threads):
-        (<Extremes*>share_of(job.extremes, thread))[0] = total
-    run(update_task, job, job.groups.parts, job.groups.threads)
-    for thread in range(job.groups.threads):
-        own = <Extremes*>share_of(job.extremes, thread)
-        total.value, total.state = max(total.value, own.value), max(total.state, own.state)
-        total.culprit = min(total.culprit, own.culprit)
-    return total
