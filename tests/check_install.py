@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from tests.helpers import ROOT
-from tests.test_docs import code_of
+from tests.test_docs import blocks_of
 
 run = partial(subprocess.run, check=True)
 
@@ -20,7 +20,8 @@ def check(python, source, folder):
     run([python, "-m", "venv", folder / "venv"])
     programs = folder / "venv" / "bin"
     run([programs / "pip", "install", "--quiet", source])
-    run([programs / "python", "-I", "-c", code_of(ROOT / "README.md")], cwd=folder)
+    (without_torch,) = (code for code in blocks_of(ROOT / "README.md") if "torch" not in code)
+    run([programs / "python", "-I", "-c", without_torch], cwd=folder)
     run([programs / "sparsetable", "verify", "items"], cwd=folder)
     package = next(folder.glob("venv/lib/*/site-packages/sparsetable"))
     sources = ROOT / "sparsetable"
