@@ -11,11 +11,11 @@ from sparsetable._arrays import as_factor
 from sparsetable._backend.interface import Backend
 from sparsetable._checks import one_of
 from sparsetable._keys import are_keys, copy_offsets
-from sparsetable._store.base import Array, Gradient, Layout
+from sparsetable._store.base import MODES, Array, Gradient, Layout
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable.keys import as_keys, batch_shape
 
-MODES = ("sum", "mean", "max")  # in the order of the kernels' enum
+WEIGHTED_MAX = "weights go with mode 'sum' or 'mean', not with 'max'"
 _new_tuple = tuple.__new__  # a NamedTuple's own constructor takes twice as long
 
 
@@ -45,7 +45,7 @@ def as_bags(
         raise ValueError("one key is no bag; pass a list of keys, or use lookup")
     if weights is not None:
         if mode == "max":
-            raise ValueError("weights go with mode 'sum' or 'mean', not with 'max'")
+            raise ValueError(WEIGHTED_MAX)
         weights = as_factor(
             device, weights, backend.config.layout.read_dtype, keys.shape, "weights"
         )
@@ -82,6 +82,12 @@ def pool_with_winners(backend: Backend, bags: Bags, missing: str) -> tuple[Array
         (len(bags.offsets) - 1, backend.config.layout.width), -1, np.int64
     )
     return backend.pool(bags.keys, bags.offsets, "max", None, missing, winners), winners
+
+
+def winners_for_step(backend: Backend, bags: Bags) -> Array:
+    """Where each maximum is from now. A step makes absent rows, so they raise no error here."""
+    missing = "zeros" if backend.config.missing == "zeros" else "init"
+    return pool_with_winners(backend, bags, missing)[1]
 
 
 def bag_gradient(backend: Backend, bags: Bags, rows: Array, winners: Array | None) -> Gradient:

@@ -11,7 +11,14 @@ import numpy as np
 
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.joint import cpu_backends
-from sparsetable._bags import Bags, as_offsets, bag_gradient, kernel_feature, pool_with_winners
+from sparsetable._bags import (
+    WEIGHTED_MAX,
+    Bags,
+    as_offsets,
+    bag_gradient,
+    kernel_feature,
+    winners_for_step,
+)
 from sparsetable._batches import ToKeys, as_inputs
 from sparsetable._checks import reworded
 from sparsetable._store import CPU
@@ -96,7 +103,7 @@ class Pooling:
                 raise ValueError("the offsets were changed while they were being read")
             for number in self._maxima:
                 if inputs[number if blocks is None else 0][2] is not None:
-                    raise ValueError("weights go with mode 'sum' or 'mean', not with 'max'")
+                    raise ValueError(WEIGHTED_MAX)
         except ValueError as error:
             raise self._blame(number or 0, error) from None
         return bags
@@ -147,9 +154,7 @@ class Pooling:
         winners = {}
         for number in self._maxima:
             with self.device.active():
-                backend, own = self.own_bags(bags, number)
-                missing = "zeros" if backend.config.missing == "zeros" else "init"
-                winners[number] = pool_with_winners(backend, own, missing)[1]
+                winners[number] = winners_for_step(*self.own_bags(bags, number))
         return winners
 
     def gradients(

@@ -45,10 +45,8 @@ def measure(chunks: Iterable[Chunk], rows: int, step: int | None) -> dict[str, A
         measures["norm"][part] = _norms(matrix(CPU.asarray(chunk["values"])))
         if step is not None:
             usage = CPU.asarray(chunk["usage"])
-            measures["age"][part], measures["count"][part] = (
-                step - steps_of(usage),
-                counts_of(usage),
-            )
+            measures["age"][part] = step - steps_of(usage)
+            measures["count"][part] = counts_of(usage)
     return measures
 
 

@@ -12,13 +12,12 @@ from sparsetable._arrays import as_factor
 from sparsetable._backend.config import MISSING
 from sparsetable._backend.interface import Outcome, frozen_together
 from sparsetable._backend.joint import Request, commit_all, prepare_all
-from sparsetable._bags import MODES
-from sparsetable._checkpoint.collection import CollectionHistory
+from sparsetable._checkpoint.collection import CollectionHistory, members_of
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checks import instance_of, one_of
 from sparsetable._collective_pooling import new_pooling
 from sparsetable._pooling import Pooling
-from sparsetable._store.base import Array
+from sparsetable._store.base import MODES, Array
 from sparsetable._store.signals import uninterrupted
 from sparsetable.table import SparseTable
 
@@ -61,10 +60,8 @@ class TableCollection(Mapping[str, Any]):
         self._tables = _checked_tables(tables)
         self._features = _checked_features(features, self._tables)
         used = dict.fromkeys(feature.table for feature in self._features.values())
-        self._used, self._numbers = (
-            [self._tables[name] for name in used],
-            dict(zip(used, range(len(used)), strict=True)),
-        )
+        self._used = [self._tables[name] for name in used]
+        self._numbers = {name: number for number, name in enumerate(used)}
         self._history = CollectionHistory()
         self._cached = self._new_pooling()
 
@@ -158,12 +155,13 @@ class TableCollection(Mapping[str, Any]):
     def update_pooled(self, batch: Any, grad: Any) -> None:
         """Take one step of every table, or of none, given the gradient of `pool(batch)`."""
         pooling, outcomes = self.pooling(), dict[int, Outcome]()
-        bags, shape = (bags := pooling.bags(batch)), (bags.samples, pooling.width)
+        bags = pooling.bags(batch)
+        shape = bags.samples, pooling.width
         with pooling.device.active():
             grad = as_factor(pooling.device, grad, pooling.dtype, shape, "the gradient")
         gradients = pooling.gradients(bags, grad, pooling.winners(bags))
-        rates = [None] * len(gradients)
-        step = prepare_all(Request(pooling.backends, gradients, rates, pooling.blame_table))
+        optimizers = [None] * len(gradients)
+        step = prepare_all(Request(pooling.backends, gradients, optimizers, pooling.blame_table))
         with ExitStack() as reports, uninterrupted():  # the stack runs all, whatever one raises
             try:
                 commit_all(step, outcomes)
@@ -185,7 +183,7 @@ class TableCollection(Mapping[str, Any]):
     ) -> None:
         """Write all tables, as of one moment, in one commit. The options are a table's."""
         features = {name: vars(feature) for name, feature in self._features.items()}
-        members = {name: (table._backend, table._history) for name, table in self._tables.items()}
+        members = members_of(self._tables)
         for backend, _ in members.values():
             backend.config.astype(dtype)  # refused before the folder is touched
         options = {"incremental": incremental, "state": state, "overwrite": overwrite}
@@ -196,8 +194,7 @@ class TableCollection(Mapping[str, Any]):
 
         A `pool` by another thread sees the old state or the new one. An error leaves the old.
         """
-        members = {name: (table._backend, table._history) for name, table in self._tables.items()}
-        return self._history.refresh(members)
+        return self._history.refresh(members_of(self._tables))
 
     def to(self, device: Any) -> Self:
         """A copy on `device`, with all its tables as of one moment."""

@@ -14,7 +14,7 @@ from sparsetable._arrays import as_gradient, scalar_or_array
 from sparsetable._backend.config import TableConfig, as_optimizer, checked_kind
 from sparsetable._backend.interface import Outcome
 from sparsetable._backend.local import LocalBackend
-from sparsetable._bags import as_bags, bag_gradient, pool_with_winners
+from sparsetable._bags import as_bags, bag_gradient, winners_for_step
 from sparsetable._checkpoint.history import History
 from sparsetable._checks import whole_number
 from sparsetable._store import get_device, on_its_device
@@ -267,13 +267,10 @@ class EmbeddingTable(SparseTable):
 
         With "max", each element's gradient goes to the first key that has the maximum now.
         """
-        backend, winners = self._backend, None
+        backend = self._backend
         bags = as_bags(backend, as_keys(keys, backend.device), offsets, mode, weights)
         rows = as_gradient(backend.device, backend.config.layout, grad, bags.shape)
-        if mode == "max":
-            _, winners = pool_with_winners(
-                backend, bags, "zeros" if self.missing == "zeros" else "init"
-            )
+        winners = winners_for_step(backend, bags) if mode == "max" else None
         self._step(bag_gradient(backend, bags, rows, winners))
 
     def _step(self, gradient: Gradient) -> None:

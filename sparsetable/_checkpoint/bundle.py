@@ -11,7 +11,7 @@ from sparsetable._backend.config import Settings
 from sparsetable._backend.interface import Backend, frozen_together
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.history import Written
-from sparsetable._checkpoint.manifest import Entry, Manifest, Save, as_metadata
+from sparsetable._checkpoint.manifest import Entry, Manifest, as_metadata
 from sparsetable._checkpoint.npy import Reader, Writer
 from sparsetable._checkpoint.reading import Files, check_indexes
 from sparsetable._checkpoint.saving import Lineage, Order, Saving, until_saved
@@ -56,7 +56,7 @@ def _try_to_save(
         order = saving.order
         try:
             with frozen_together(backends.values()):
-                manifest = _write(saving, lineage, contents, options.get("incremental", False))
+                manifest = _write(saving, contents, options.get("incremental", False))
             if not saving.is_superseded:
                 saving.publish(manifest)
         finally:
@@ -73,10 +73,9 @@ def _mark(id: str | None, name: str) -> str:
     return f"{id}/{name}"
 
 
-def _write(saving: Saving, lineage: Lineage, contents: Contents, incremental: bool) -> Manifest:
+def _write(saving: Saving, contents: Contents, incremental: bool) -> Manifest:
     order, tables = saving.order, {}
     versions = [backend.version for backend, _ in contents.tables.values()]
-    common = Manifest(order.folder, lineage.writer, order.state, {}, None, [Save(order.id, [])])
     attachments = {n: _attach(order, n, data) for n, data in contents.attachments().items()}
     for number, (name, (backend, metadata)) in enumerate(contents.tables.items()):
         previous = saving.previous.tables.get(name) if saving.previous else None
@@ -86,19 +85,14 @@ def _write(saving: Saving, lineage: Lineage, contents: Contents, incremental: bo
         settings, parts, is_delta = contents.write(
             backend, since, order, number, contents.is_mappable
         )
-        if not order.state and "optimizer" in settings:
-            settings["optimizer"] = None
-        earlier = previous.saves if previous and is_delta else []
-        saves = [*earlier, Save(order.id, parts)]
-        tables[name] = replace(
-            common, settings=settings, metadata=as_metadata(metadata), saves=saves
-        )
+        base = previous if is_delta else None
+        tables[name] = saving.new_manifest(settings, as_metadata(metadata), parts, base)
     if versions != [backend.version for backend, _ in contents.tables.values()]:
         raise TableChangedError
     for name, (backend, _) in contents.tables.items():
         backend.mark(_mark(order.id, name), order.state, _mark(order.replaces, name))
-    own = {"settings": contents.settings, "metadata": contents.metadata}
-    return replace(common, **own, tables=tables, attachments=attachments)
+    own = saving.new_manifest(contents.settings, contents.metadata, [], None)
+    return replace(own, tables=tables, attachments=attachments)
 
 
 def _attach(order: Order, name: str, data: memoryview) -> Entry:

@@ -23,6 +23,10 @@ KIND = "TableCollection"
 Members = Mapping[str, tuple[Backend, History]]
 
 
+def members_of(tables: Mapping[str, Any]) -> Members:
+    return {name: (table._backend, table._history) for name, table in tables.items()}
+
+
 class CollectionHistory:
     """A collection's link to its checkpoints. Its tables' own histories know nothing of those."""
 
@@ -123,7 +127,4 @@ class CollectionHistory:
                 history.mapped = replace(table, folder=table.folder.resolved())
             else:
                 bundle.note_load(manifest, name, backend)
-            missing = table.settings.get("missing", backend.config.missing)
-            self._sources[name] = Source(
-                manifest.folder, manifest.id, missing, fingerprint(backend)
-            )
+            self._sources[name] = Source.of(table, backend)

@@ -35,6 +35,12 @@ class Source(NamedTuple):
     missing: str  # the checkpoint's; a reader may choose its own
     fingerprint: object
 
+    @classmethod
+    def of(cls, manifest: Manifest, backend: Backend) -> "Source":
+        """For a backend that has just read `manifest`."""
+        missing = manifest.settings.get("missing", backend.config.missing)
+        return cls(manifest.folder, manifest.id, missing, fingerprint(backend))
+
 
 class Written(NamedTuple):
     """A save's files, before they are committed."""
@@ -141,9 +147,8 @@ class History:
                     backend.mark(manifest.id, manifest.state)
 
     def came_from(self, backend: Backend, manifest: Manifest) -> None:
-        missing = manifest.settings.get("missing", backend.config.missing)
         self.lineage.origins, self.metadata = {manifest.id}, manifest.metadata
-        self.source = Source(manifest.folder, manifest.id, missing, fingerprint(backend))
+        self.source = Source.of(manifest, backend)
 
     def refresh(self, backend: Backend) -> bool:
         with uninterrupted(except_waits=True), backend.frozen:

@@ -196,46 +196,37 @@ def blaming(path: Path | Url) -> Iterator[None]:
         raise damaged(path, str(error).rstrip(".")) from None
 
 
-def _parse(folder: Folder, document: dict[str, Any]) -> Manifest:
-    manifest = Manifest(
-        folder,
-        instance_of("writer", document["writer"], str),
-        instance_of("state", document["state"], bool),
-        instance_of("settings", document["settings"], dict),
-        document["metadata"],
-        [
-            Save(instance_of("id", save["id"], str), [_part(part) for part in save["parts"]])
-            for save in document["saves"]
-        ],
-    )
-    if not manifest.saves or not all(save.parts for save in manifest.saves):
-        raise ValueError("it lists no save, or one without parts")
-    if any(piece.rows != piece.total or piece.erased for _, piece in manifest.saves[0].pieces()):
-        raise ValueError("its first save is not a full one")
-    return _without_repeats(manifest)
-
-
-def _parse_bundle(folder: Folder, document: dict[str, Any]) -> Manifest:
-    writer, (save,) = instance_of("writer", document["writer"], str), document["saves"]
-    tables = document["tables"].items()
-    bundle = Manifest(
-        folder,
-        writer,
-        instance_of("state", document["state"], bool),
-        instance_of("settings", document["settings"], dict),
-        document["metadata"],
-        [Save(instance_of("id", save["id"], str), [])],
-        {name: _parse(folder, {**table, "writer": writer}) for name, table in tables},
-        {name: _entry(file) for name, file in document["attachments"].items()},
-    )
-    return _without_repeats(bundle)
-
-
-def _without_repeats(manifest: Manifest) -> Manifest:
+def _manifest(folder: Folder, document: dict[str, Any], saves: list[Save], **more: Any) -> Manifest:
+    kinds = {"writer": str, "state": bool, "settings": dict, "metadata": object}
+    fields: Any = {name: instance_of(name, document[name], kind) for name, kind in kinds.items()}
+    manifest = Manifest(folder, saves=saves, **fields, **more)
     names = [file.name for file in manifest.files()]
     if len(set(names)) < len(names):
         raise ValueError("it lists a file twice")
     return manifest
+
+
+def _parse(folder: Folder, document: dict[str, Any]) -> Manifest:
+    saves = [
+        Save(instance_of("id", save["id"], str), [_part(part) for part in save["parts"]])
+        for save in document["saves"]
+    ]
+    if not saves or not all(save.parts for save in saves):
+        raise ValueError("it lists no save, or one without parts")
+    if any(piece.rows != piece.total or piece.erased for _, piece in saves[0].pieces()):
+        raise ValueError("its first save is not a full one")
+    return _manifest(folder, document, saves)
+
+
+def _parse_bundle(folder: Folder, document: dict[str, Any]) -> Manifest:
+    (save,), writer = document["saves"], {"writer": document["writer"]}
+    return _manifest(
+        folder,
+        document,
+        [Save(instance_of("id", save["id"], str), [])],
+        tables={name: _parse(folder, {**t, **writer}) for name, t in document["tables"].items()},
+        attachments={name: _entry(file) for name, file in document["attachments"].items()},
+    )
 
 
 def _part(part: dict[str, Any]) -> Part:

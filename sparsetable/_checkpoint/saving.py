@@ -195,11 +195,18 @@ class Saving:
         self, settings: dict[str, Any], metadata: Any, parts: list[Part], is_delta: bool
     ) -> None:
         """Make the parts that were written to `order` the folder's newest state."""
+        self.publish(
+            self.new_manifest(settings, metadata, parts, self.previous if is_delta else None)
+        )
+
+    def new_manifest(
+        self, settings: dict[str, Any], metadata: Any, parts: list[Part], base: Manifest | None
+    ) -> Manifest:
+        """It lists `parts` as a full save, or as a delta after the saves of `base`."""
         if not self._state and "optimizer" in settings:
             settings = {**settings, "optimizer": None}
-        earlier = self.previous.saves if self.previous and is_delta else []
-        saves, writer = [*earlier, Save(self.order.id, parts)], self._lineage.writer
-        self.publish(Manifest(self._folder, writer, self._state, settings, metadata, saves))
+        saves = [*(base.saves if base else []), Save(self.order.id, parts)]
+        return Manifest(self._folder, self._lineage.writer, self._state, settings, metadata, saves)
 
     def publish(self, manifest: Manifest) -> None:
         has_locks, old = self._folder.has_locks, None

@@ -28,6 +28,7 @@ MAX_ROWS = 2**32 - 1
 MAX_BATCH = 2**31 - 1
 MAX_WIDTH = 2**24
 INDEX_VERSION = 1  # of `Index`
+MODES = ("sum", "mean", "max")  # of pooling, in the order of the kernels' enums
 # A row's usage is one uint64. From the top: the step of its last write; a tick, which orders the
 # writes between two steps; and a count that stops at its maximum.
 STEP_SHIFT, COUNT_BITS = 28, 22

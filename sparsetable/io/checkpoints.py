@@ -55,26 +55,22 @@ def load(
 def _open(
     manifest: Manifest, device: Device, mmap: bool, cache_rows: Any = None, spill: Any = None
 ) -> Any:
-    def empty(table: Manifest, name: str | None = None) -> SparseTable:
-        if name is None or not isinstance(cache_rows, Mapping):
-            return _empty(table, device, mmap, as_tiers(cache_rows, spill, device is CPU))
-        if unknown := cache_rows.keys() - manifest.tables.keys():
-            raise ValueError(
-                f"cache_rows names {sorted(unknown)}, but the tables are {list(manifest.tables)}"
-            )
-        tiers = as_tiers(cache_rows[name], spill, device is CPU) if name in cache_rows else {}
-        return _empty(table, device, mmap, tiers)
-
     if manifest.settings.get("kind") != collection.KIND:
-        table = empty(manifest)
+        table = _empty(manifest, device, mmap, as_tiers(cache_rows, spill, device is CPU))
         table._history.load(table._backend, manifest, mmap)
         return table
-    tables = {name: empty(table, name) for name, table in manifest.tables.items()}
+    if not isinstance(cache_rows, Mapping):
+        cache_rows = dict.fromkeys(manifest.tables, cache_rows)
+    if unknown := cache_rows.keys() - manifest.tables.keys():
+        raise ValueError(
+            f"cache_rows names {sorted(unknown)}, but the tables are {list(manifest.tables)}"
+        )
+    tiers = {name: as_tiers(rows, spill, device is CPU) for name, rows in cache_rows.items()}
+    tables = {n: _empty(t, device, mmap, tiers.get(n, {})) for n, t in manifest.tables.items()}
     with blaming(manifest.path):
         features = {name: Feature(**each) for name, each in manifest.settings["features"].items()}
         result = TableCollection(tables, features)
-    members = {name: (table._backend, table._history) for name, table in tables.items()}
-    result._history.load(members, manifest, mmap)
+    result._history.load(collection.members_of(tables), manifest, mmap)
     return result
 
 

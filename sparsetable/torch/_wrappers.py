@@ -46,6 +46,14 @@ def layers_of(model: nn.Module) -> dict[str, TableModule]:
     return {path + "." * bool(path): each for path, each in named if isinstance(each, TableModule)}
 
 
+def first_layers(model: nn.Module) -> dict[str, TableModule]:
+    """The first layer that has each table, by its path without the dot."""
+    first: dict[int, tuple[str, TableModule]] = {}
+    for path, layer in layers_of(model).items():
+        first.setdefault(id(layer.table), (path.removesuffix("."), layer))
+    return dict(first.values())
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, DistributedDataParallel) or hasattr(model, COMPILED_CHILD):
         model = next(model.children())

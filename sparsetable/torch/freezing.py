@@ -18,7 +18,7 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch import _plain
 from sparsetable.torch._bridge import to_tensor
 from sparsetable.torch._private import FORWARD_HOOKS
-from sparsetable.torch._wrappers import layers_of, unwrapped
+from sparsetable.torch._wrappers import first_layers, layers_of, unwrapped
 from sparsetable.torch.collection import EmbeddingBagCollection
 from sparsetable.torch.modules import Embedding, EmbeddingBag, TableModule
 
@@ -47,9 +47,10 @@ def freeze(model: nn.Module, *, missing: str | None = None, dtype: Any = None) -
         raise ValueError(
             f'missing must be "zeros", as a frozen layer has no other; got {missing!r}'
         )
-    layers, tables = layers_of(model), dict[int, nn.Module]()
-    for path, layer in layers.items():
+    for layer in layers_of(model).values():
         layer.anchor.check()
+    layers, tables = first_layers(model), dict[int, nn.Module]()
+    for path, layer in layers.items():
         if missing is None and layer.table.missing != "zeros":
             raise ValueError(
                 f"{_named(path)} has missing={layer.table.missing!r}, but unseen keys read as "
@@ -58,9 +59,7 @@ def freeze(model: nn.Module, *, missing: str | None = None, dtype: Any = None) -
     with frozen_together(layer.table._backend for layer in layers.values()), uninterrupted():
         for path, layer in layers.items():
             try:
-                if id(layer.table) not in tables:
-                    buffers = _as_buffers(layer.table, dtype)
-                    tables[id(layer.table)] = buffers.to(layer.anchor.device)
+                tables[id(layer.table)] = _as_buffers(layer.table, dtype).to(layer.anchor.device)
             except (OverflowError, ValueError) as error:
                 raise reworded(error, f"in {_named(path)}") from None
     # deepcopy puts these in the layers' places, and so never reaches a table.
@@ -81,7 +80,7 @@ def freeze(model: nn.Module, *, missing: str | None = None, dtype: Any = None) -
 
 
 def _named(path: str) -> str:
-    return f"the layer {path[:-1]!r}" if path else "the layer"
+    return f"the layer {path!r}" if path else "the layer"
 
 
 def _imitate(layer: nn.Module, plain: Any, memo: dict[int, Any]) -> None:

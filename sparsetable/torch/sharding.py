@@ -21,7 +21,7 @@ from sparsetable._store import CPU
 from sparsetable._store.base import Array, Chunk
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch._rank_saves import CollectiveHistory
-from sparsetable.torch._wrappers import layers_of
+from sparsetable.torch._wrappers import first_layers
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _RANKS = WeakKeyDictionary[dist.ProcessGroup, Ranks]()
@@ -38,21 +38,23 @@ def shard(model: _Model, group: dist.ProcessGroup | None = None) -> _Model:
         model: a module that is or holds an Embedding, EmbeddingBag or EmbeddingBagCollection.
         group: the ranks; by default, all.
     """
-    layers = layers_of(instance_of("model", model, nn.Module))
+    layers = first_layers(instance_of("model", model, nn.Module))
     if not layers:
         raise ValueError("the model has no sparsetable.torch.Embedding or EmbeddingBag")
-    ranks, tables = ranks_of(group), dict[int, tuple[str, EmbeddingTable]]()
-    for path, layer in layers.items():
-        backend = layer.table._backend
-        stays = backend.is_shared or backend.config.quantization is not None
-        if not stays and getattr(backend, "ranks", None) is not ranks:
-            tables.setdefault(id(layer.table), (path.removesuffix("."), layer.table))
-    _require_alike(ranks, list(tables.values()))
+    ranks = ranks_of(group)
+    tables = {path: each.table for path, each in layers.items() if not _stays(each.table, ranks)}
+    _require_alike(ranks, tables)
     # No table changes until every rank has its part of them all.
-    parts = [_own_part(table, ranks) for _, table in tables.values()]
-    for (_, table), part in zip(tables.values(), parts, strict=True):
+    parts = [_own_part(table, ranks) for table in tables.values()]
+    for table, part in zip(tables.values(), parts, strict=True):
         table._backend, table._history = part
     return model
+
+
+def _stays(table: EmbeddingTable, ranks: Ranks) -> bool:
+    backend = table._backend
+    is_divided = isinstance(backend, CollectiveBackend) and backend.ranks is ranks
+    return is_divided or backend.is_shared or backend.config.quantization is not None
 
 
 def ranks_of(group: Any) -> Ranks:
@@ -83,12 +85,12 @@ def _all_to_all(
         received.copy_(target)
 
 
-def _require_alike(ranks: Ranks, tables: list[tuple[str, EmbeddingTable]]) -> None:
+def _require_alike(ranks: Ranks, tables: dict[str, EmbeddingTable]) -> None:
     def outline() -> list[tuple[str, Any, str]]:
-        for path, table in tables:
+        for path, table in tables.items():
             if type(table._backend) is not LocalBackend:
                 raise TypeError(f"the table of {path!r} is divided among other ranks already")
-        return [(path, table.dim, table.dtype.name) for path, table in tables]
+        return [(path, table.dim, table.dtype.name) for path, table in tables.items()]
 
     first, *others = ranks.gather(Call.SHARD, 0, outline)
     for rank, other in enumerate(others, 1):

@@ -37,8 +37,13 @@ def test_every_variant_compiles_with_nvrtc_and_spills_no_register(architecture):
             # Any of these would change the first values' bits, or make a run differ from the last.
             assert not re.findall(r"fma[.]|[.]approx|div[.]full|(?:atom|red)[.]\\S*f\\d\\d", ptx)
 
+        elements = sorted({{*kernels._ELEMENTS.values()}})
+        rows = [kernels._rows(element, vector) for element in elements for vector in (1, 4)]
+        floats = [module for module in rows if "read.cu" in module.files]
+        steps = [kernels.stepping(each, name) for each in floats for name in kernels.FORMULAS]
+        modules = [kernels.KEYS, *map(kernels.copying, kernels.UNITS), *rows, *steps]
         with ThreadPoolExecutor(2) as pool:
-            assert len(list(pool.map(check, kernels.all_modules()))) == 72
+            assert len(list(pool.map(check, modules))) == 72
     """)
 
 

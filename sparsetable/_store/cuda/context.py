@@ -1,7 +1,6 @@
 """What CuPy keeps for each thread, set for one call: its GPU, its allocator and its stream."""
 
 import ctypes
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -26,7 +25,7 @@ def on_gpu(number: int) -> Iterator[None]:
 
 @cache
 def _driver() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.CDLL("libcuda.so.1")
 
 
 def _has_context(number: int) -> bool:

@@ -141,12 +141,6 @@ def stepping(rows: Module, formula: str) -> Module:
     return Module(files, (*rows.macros, ("FORMULA", formula.upper())))
 
 
-def all_modules() -> list[Module]:
-    rows = [_rows(element, n) for element in sorted({*_ELEMENTS.values()}) for n in (1, 4)]
-    steps = [stepping(each, name) for each in rows if "read.cu" in each.files for name in FORMULAS]
-    return [KEYS, *map(copying, UNITS), *rows, *steps]
-
-
 def vectorised(rows: Array, nbytes: int) -> Array:
     """A matrix whose rows can be taken in vectors of `nbytes`: `rows`, unless that needs a copy."""
     is_whole = rows.shape[1] == 1 or rows.strides[1] == rows.itemsize

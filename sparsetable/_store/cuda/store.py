@@ -14,6 +14,7 @@ from sparsetable._store import base
 from sparsetable._store.base import (
     CHANGED,
     MAX_COUNT,
+    MODES,
     SCRAMBLE,
     Array,
     Chunk,
@@ -42,7 +43,6 @@ from sparsetable._store.overflow import largest_finite, overflow_error
 # In the order of the kernels' enums.
 DISTRIBUTIONS = ("constant", "uniform", "normal")
 MISSING = ("init", "zeros", "keep")
-POOLINGS = ("sum", "mean", "max")
 
 _ZEROS = FirstValues("constant", 0.0, 0.0, 0)
 _NO_STATE = ((None, None, 0, 0), 0.0)
@@ -205,7 +205,7 @@ class GpuStore(Store):
         with self.lock.reading:
             out = cupy.empty((len(offsets) - 1, *self.layout.shape), self.layout.read_dtype)
             search = keys, *self._slots(keys, missing)
-            bags = offsets, POOLINGS.index(mode), weights
+            bags = offsets, MODES.index(mode), weights
             teams = Teams.of(len(out), self._vectors)
             self._kernels.run("pool_bags", teams, self._table(), *search, *bags, out, winners)
             return out
