@@ -2,7 +2,7 @@
 
 from sparsetable import init, io, ops, optim
 from sparsetable._checkpoint import CheckpointError
-from sparsetable._config import show_config
+from sparsetable._show_config import show_config
 from sparsetable._store.cpu.runtime import get_num_threads, set_num_threads
 from sparsetable.collection import Feature, TableCollection
 from sparsetable.embedding import EmbeddingTable

@@ -241,12 +241,12 @@ def _broadcast_error(
     )
 
 
-def as_factor(
+def as_shaped(
     device: Device, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], name: str
 ) -> Array:
     """A gradient or weights. These must have exactly their shape: broadcasting would hide a bug."""
     if device is not CPU and place_of(values) == "cpu":
-        return device.asarray(as_factor(CPU, values, dtype, shape, name))
+        return device.asarray(as_shaped(CPU, values, dtype, shape, name))
     if _is_longer(values, shape, name):
         raise ValueError(f"{name} must have shape {shape}, got {shape_of(name, values)}")
     array = _as_array(device, values, name)
@@ -260,7 +260,7 @@ def as_factor(
 
 def as_gradient(device: Device, layout: Layout, grad: Any, shape: tuple[int, ...]) -> Array:
     """The gradient of a result that has a row for each entry of `shape`, as a matrix."""
-    grad = as_factor(device, grad, layout.read_dtype, shape + layout.shape, "the gradient")
+    grad = as_shaped(device, grad, layout.read_dtype, shape + layout.shape, "the gradient")
     return grad.reshape(math.prod(shape), layout.width)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsetable._arrays import as_factor
+from sparsetable._arrays import as_shaped
 from sparsetable._backend.interface import Backend
 from sparsetable._checks import one_of
 from sparsetable._keys import are_keys, copy_offsets
@@ -46,7 +46,7 @@ def as_bags(
     if weights is not None:
         if mode == "max":
             raise ValueError(WEIGHTED_MAX)
-        weights = as_factor(
+        weights = as_shaped(
             device, weights, backend.config.layout.read_dtype, keys.shape, "weights"
         )
         weights = weights.flatten()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sparsetable._arrays import as_factor
+from sparsetable._arrays import as_shaped
 from sparsetable._checks import reworded
 from sparsetable._keys import are_keys
 from sparsetable._lists import as_lists
@@ -134,7 +134,7 @@ def _flattened(value: Any) -> tuple[Any, Any]:
 
 def _as_weights(weights: Any, dtype: np.dtype[Any], keys: Array) -> Array:
     return np.require(
-        as_factor(CPU, weights, dtype, keys.shape, "weights"), requirements=["C", "A"]
+        as_shaped(CPU, weights, dtype, keys.shape, "weights"), requirements=["C", "A"]
     )
 
 

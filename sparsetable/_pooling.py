@@ -28,7 +28,7 @@ from sparsetable.keys import as_keys
 
 
 class Placed(NamedTuple):
-    """A feature, and where it is."""
+    """A feature, with its table and its columns in the result."""
 
     name: str
     mode: str
@@ -39,7 +39,7 @@ class Placed(NamedTuple):
 
 
 class Pooling:
-    """It is good while the tables have these backends, and those have these configs."""
+    """Pools a collection's features. Make a new one if a table's backend or config changes."""
 
     def __init__(
         self, features: Sequence[tuple[str, str, int, str]], backends: list[Backend]
@@ -109,7 +109,7 @@ class Pooling:
         return bags
 
     def own_bags(self, bags: kernels.Features, number: int) -> tuple[Backend, Bags]:
-        """One feature's, on its table's device."""
+        """One feature's table, and its bags on that table's device."""
         feature, offsets, asarray = self.features[number], bags.offsets[number], self.device.asarray
         backend, own, weights = self.backends[feature.table], slice(offsets[0], offsets[-1]), None
         if bags.weights is not None and feature.mode != "max":

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Self
 
-from sparsetable._arrays import as_factor
+from sparsetable._arrays import as_shaped
 from sparsetable._backend.config import MISSING
 from sparsetable._backend.interface import Outcome, frozen_together
 from sparsetable._backend.joint import Request, commit_all, prepare_all
@@ -153,12 +153,12 @@ class TableCollection(Mapping[str, Any]):
         return {feature.name: pooled[..., feature.columns] for feature in self._cached.in_order}
 
     def update_pooled(self, batch: Any, grad: Any) -> None:
-        """Take one step of every table, or of none, given the gradient of `pool(batch)`."""
+        """Step every table, given the gradient of `pool(batch)`. After an error, none has moved."""
         pooling, outcomes = self.pooling(), dict[int, Outcome]()
         bags = pooling.bags(batch)
         shape = bags.samples, pooling.width
         with pooling.device.active():
-            grad = as_factor(pooling.device, grad, pooling.dtype, shape, "the gradient")
+            grad = as_shaped(pooling.device, grad, pooling.dtype, shape, "the gradient")
         gradients = pooling.gradients(bags, grad, pooling.winners(bags))
         optimizers = [None] * len(gradients)
         step = prepare_all(Request(pooling.backends, gradients, optimizers, pooling.blame_table))
@@ -181,7 +181,7 @@ class TableCollection(Mapping[str, Any]):
         overwrite: bool = False,
         dtype: Any = None,
     ) -> None:
-        """Write all tables, as of one moment, in one commit. The options are a table's."""
+        """Write all tables as one atomic checkpoint. It takes the options of a table's `save`."""
         features = {name: vars(feature) for name, feature in self._features.items()}
         members = members_of(self._tables)
         for backend, _ in members.values():
@@ -190,10 +190,7 @@ class TableCollection(Mapping[str, Any]):
         self._history.save(members, features, Folder.at(path), metadata, dtype=dtype, **options)
 
     def refresh(self) -> bool:
-        """Bring a loaded, unchanged collection up to its folder's newest state; False if it was.
-
-        A `pool` by another thread sees the old state or the new one. An error leaves the old.
-        """
+        """As a table's `refresh`. A `pool` by another thread sees all tables old or all new."""
         return self._history.refresh(members_of(self._tables))
 
     def to(self, device: Any) -> Self:

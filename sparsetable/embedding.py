@@ -32,8 +32,8 @@ _DEFAULT_INIT = Normal(std=0.01)
 class EmbeddingTable(SparseTable):
     """A SparseTable of floats that learns from sparse gradients.
 
-    Reading never writes: an unseen key reads as its first value, a pure function of (seed, key),
-    and gets a row with its first update.
+    Reading never writes: an unseen key reads as its first value, which depends only on the seed
+    and the key, and gets a row with its first update.
 
     Args:
         dim: the width of a row, or its shape.
@@ -98,14 +98,14 @@ class EmbeddingTable(SparseTable):
 
     @property
     def init(self) -> Initializer:
-        """How rows start."""
+        """The initializer of new rows."""
         init = self._backend.config.init
         assert init is not None
         return init
 
     @property
     def seed(self) -> int:
-        """The one that was given, or drawn."""
+        """The seed that was given, or else drawn."""
         return self._backend.config.seed
 
     @property
@@ -129,7 +129,7 @@ class EmbeddingTable(SparseTable):
 
     @property
     def optimizer(self) -> Optimizer | None:
-        """The table's own copy. Assigning another kind starts state, and Adam's count, afresh."""
+        """The table's copy of its optimizer. Assigning one of another class resets the state."""
         return self._backend.config.optimizer
 
     @optimizer.setter
@@ -138,7 +138,7 @@ class EmbeddingTable(SparseTable):
 
     @property
     def admit_after(self) -> int:
-        """The occurrences in updates that earn a key its row. It can be assigned."""
+        """How often a key must occur in updates before it gets a row. It can be assigned."""
         return self._backend.latest_config().admit_after
 
     @admit_after.setter
@@ -147,7 +147,7 @@ class EmbeddingTable(SparseTable):
 
     @property
     def max_rows(self) -> int | None:
-        """Assigning a number below the table's length evicts at once."""
+        """The most rows that the table keeps, or None. Assigning a lower number evicts at once."""
         return self._backend.latest_config().max_rows
 
     @max_rows.setter
@@ -190,7 +190,7 @@ class EmbeddingTable(SparseTable):
         return _reads.read(self._backend, as_keys(keys, self._backend.device), missing, out)
 
     def get(self, keys: Any, default: Any = None, *, out: Any = None) -> Array:
-        """`lookup`; or if there is a `default`, that for absent keys."""
+        """As `lookup`, except that absent keys read as `default` if it is given."""
         if default is None:
             return self.lookup(keys, out=out)
         return super().get(keys, default, out=out)

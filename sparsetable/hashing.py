@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from sparsetable._keys import hash_integers, hash_objects, hash_slices
 from sparsetable._lists import Lists, as_lists, is_null
-from sparsetable.keys import as_int64, batch_shape, columns_of, describe, exact_array
+from sparsetable.keys import as_int64, batch_shape, columns_of, exact_array, with_type
 from sparsetable.lod import LoDTensor
 
 _TEXT = str, bytes, bytearray, memoryview
@@ -133,7 +133,7 @@ def _hash_column(values: Any, seed: int, null: str | None) -> NDArray[np.int64]:
                 raise TypeError("hash_keys takes a column of lists only by itself, with one salt")
             if not is_null(value):
                 raise TypeError(
-                    f"hash_keys takes strings, bytes or integers, got {describe(value)}. Read the "
+                    f"hash_keys takes strings, bytes or integers, got {with_type(value)}. Read the "
                     'column as text (dtype=str), or as integers that allow blanks (dtype="Int64").'
                 )
         if null is None:

@@ -43,7 +43,7 @@ def as_keys(keys: Any, device: Device = CPU, name: str = "keys") -> Array:
     if array.dtype.kind in "iu" or not array.size:
         return as_int64(array)
     # For any other dtype the first element is at fault, unless a null made floats of integers.
-    values = array.ravel().tolist() if array.dtype == object else [_worst(array)]
+    values = array.ravel().tolist() if array.dtype == object else [_culprit(array)]
     flat = np.empty(len(values), np.int64)
     if (at := from_objects(values, flat)) >= 0:
         _refuse(next(filter(is_null, values), values[at]), name)
@@ -115,11 +115,12 @@ def as_int64(array: NDArray[Any]) -> NDArray[np.int64]:
     )
 
 
-def _worst(array: NDArray[Any]) -> Any:
+def _culprit(array: NDArray[Any]) -> Any:
     return array.flat[np.isnan(array).argmax() if array.dtype.kind == "f" else 0]
 
 
-def describe(value: Any) -> str:
+def with_type(value: Any) -> str:
+    """How an error message shows a value."""
     return f"{type(value).__name__} ({reprlib.repr(value)})"
 
 
@@ -129,7 +130,7 @@ def _refuse(value: Any, name: str) -> NoReturn:
             f"{name} must fit in 64 bits, got an integer of {value.bit_length()} bits. "
             "Use sparsetable.hash_keys for longer ids."
         )
-    got = describe(value)
+    got = with_type(value)
     if is_null(value):
         got, remedy = f"a null, {got}", "Drop or fill the nulls, and read the column as integers."
     elif isinstance(value, bool | np.bool_):

@@ -46,8 +46,8 @@ def _check_rows(rows: Array, height: int | None) -> None:
 class SelectedRows:
     """Row `rows[i]` of a matrix with `height` rows is `value[i]`, and the others are zero.
 
-    Rows may be unsorted and may repeat; repeats add, wherever they are read. It is also a growing
-    table. It shares the array that it is given, until it is set, or read as one despite repeats.
+    Rows may be unsorted, and repeated rows add up. It can also be read and set by key, as a table.
+    It shares the array that it is given until the first `set`, or a read by key if rows repeat.
 
     Args:
         rows: flat integer keys, in [0, height) if there is a height.
@@ -99,7 +99,7 @@ class SelectedRows:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """That of `value`."""
+        """The dtype of `value`."""
         dtype: np.dtype[Any] = self.value.dtype
         return dtype
 

@@ -39,8 +39,8 @@ def _subscript(keys: Any) -> Any:
 class SparseTable:
     """A table from any 64-bit integer to a row, which grows by itself.
 
-    Every call takes one key or a batch of any shape, and happens whole or not at all. Results are
-    copies. Threads may share a table.
+    Every call takes one key or a batch of any shape, and happens completely or not at all. Results
+    are copies. Threads may share a table.
 
     Args:
         dim: the width of a row, or its shape.
@@ -123,10 +123,9 @@ class SparseTable:
         return self._backend.config.spill
 
     def stats(self) -> dict[str, int]:
-        """Rows, bytes and waiting keys now; rows ever admitted, and ever evicted or expired.
+        """The current `rows`, `nbytes` and `waiting`, and the totals `admitted` and `evicted`.
 
-        With `cache_rows`, also the rows that are `cached`, the keys that were found there
-        (`cache_hits`), the rows that were fetched (`cache_misses`), and `spill_bytes`.
+        With `cache_rows`, it also has `cached`, `cache_hits`, `cache_misses` and `spill_bytes`.
         """
         stats = list(self._backend.stats()._asdict().items())
         at = Stats._fields.index("capacity")
@@ -256,7 +255,7 @@ class SparseTable:
         self._write(backend.add, keys.reshape(-1), rows)
 
     def erase(self, keys: Any) -> int:
-        """Remove the rows that these keys have, and return how many went."""
+        """Remove the rows that these keys have, and return how many were removed."""
         return int(self._backend.erase(as_keys(keys, self._backend.device).reshape(-1)).result)
 
     def __delitem__(self, keys: Any) -> None:
@@ -314,7 +313,7 @@ class SparseTable:
         Args:
             path: a folder, which is made if need be. Other files in it are left alone.
             incremental: append only what changed since this table last saved to the folder or
-                loaded from it. It is a full save where a delta is impossible or no longer pays.
+                loaded from it. If that is impossible or not worthwhile, the save is a full one.
             state: False leaves out what only training needs, the optimizer too.
             metadata: any JSON, such as a stream offset. It becomes `table.metadata`, which None
                 saves as it is.
@@ -326,9 +325,10 @@ class SparseTable:
         self._history.save(self._backend, Folder.at(path), metadata, dtype=dtype, **options)
 
     def refresh(self) -> bool:
-        """Bring a loaded, unchanged table up to its folder's newest state; False if it was there.
+        """Read what was saved since this table was loaded, and return whether there was anything.
 
-        Each call by another thread sees the old state or the new one. An error leaves the old.
+        The table must be unchanged. Each call by another thread sees the old state or the new one,
+        and an error leaves the old.
         """
         return self._history.refresh(self._backend)
 
@@ -342,8 +342,8 @@ class SparseTable:
         """A copy of a table of floats, with its rows in another dtype.
 
         A float dtype keeps all settings and state. "qint8" and "qint4" give a read-only table for
-        serving, on the CPU, which reads as float32. Each row has its own scale and bias, and errs
-        by at most half a code. A row that the dtype cannot hold raises, and names its key.
+        serving, on the CPU, which reads as float32. Each row has its own scale and bias. If the
+        dtype cannot hold a row, the error names its key.
         """
         return self._twin(local_copy(self._backend, dtype))
 

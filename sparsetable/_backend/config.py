@@ -152,7 +152,7 @@ class TableConfig:
         return {"rows": rows, "waiting": WAITING.columns} if self.layout.learns else {"rows": rows}
 
     def succeeding(self, other: Self) -> Self:
-        """This config, to replace `other`: with its unstored fields, and a copied optimizer."""
+        """A copy to replace `other`, with the unstored fields of that and its own optimizer."""
         own = {name: getattr(other, name) for name in _UNSTORED}
         if self.optimizer is None and all(getattr(self, name) == own[name] for name in own):
             return self
@@ -210,7 +210,7 @@ def next_rule(
 
 
 def as_tiers(cache_rows: Any, spill: Any, on_cpu: bool = False) -> Settings:
-    """These two fields of a config, checked."""
+    """`cache_rows` and `spill`, checked, as fields of a config."""
     if cache_rows is None and spill is not None:
         raise ValueError("spill needs cache_rows=, the number of rows to keep in memory")
     if cache_rows is not None and spill is None and on_cpu:

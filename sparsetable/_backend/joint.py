@@ -20,7 +20,7 @@ _Blame = Callable[[int, Exception], Exception]  # names the table with this numb
 
 
 class Request(NamedTuple):
-    """An entry for each of some distinct tables."""
+    """What a joint step is to do. Each list has an entry for each table, and no table repeats."""
 
     backends: Sequence[Backend]
     gradients: list[Gradient]
@@ -40,7 +40,7 @@ def is_in_reach(backend: Backend) -> TypeGuard[LocalBackend]:
 
 
 def cpu_backends(backends: Sequence[Backend]) -> list[LocalBackend] | None:
-    """The same, if the kernels can reach the rows of them all."""
+    """`backends` if the kernels can reach the rows of them all, and otherwise None."""
     local = [each for each in backends if is_in_reach(each)]
     return local if len(local) == len(backends) else None
 
@@ -72,7 +72,7 @@ def prepare_all(request: Request) -> JointStep:
 
 
 def _looked_ahead(request: Request, numbers: list[int]) -> Request:
-    """The same, with one wait for each GPU in place of one for each of its tables."""
+    """The request with its gradients surveyed, so that a GPU is waited for once, not per table."""
     gradients, stores = list(request.gradients), defaultdict[Device, dict[int, Store]](dict)
     for number in numbers:
         if type(backend := request.backends[number]) is LocalBackend:

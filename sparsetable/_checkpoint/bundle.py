@@ -69,7 +69,7 @@ def _try_to_save(
 
 
 def _mark(id: str | None, name: str) -> str:
-    """With the name, since a table that has changed places cannot extend another's saves."""
+    """It includes the name, so that a table saved under another name gets a full save."""
     return f"{id}/{name}"
 
 

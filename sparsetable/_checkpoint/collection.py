@@ -28,7 +28,7 @@ def members_of(tables: Mapping[str, Any]) -> Members:
 
 
 class CollectionHistory:
-    """A collection's link to its checkpoints. Its tables' own histories know nothing of those."""
+    """Remembers a collection's checkpoints. Each table's `History` has only the table's own."""
 
     def __init__(self) -> None:
         self._lineage, self.metadata = Lineage(), cast(Any, None)

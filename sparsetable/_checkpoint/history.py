@@ -51,12 +51,12 @@ class Written(NamedTuple):
 
 
 def fingerprint(backend: Backend) -> object:
-    """Compares equal until the table changes, in more than what an absent key reads as."""
+    """Compares equal until the rows change, or any setting but `missing`."""
     return backend.version, {**to_settings(backend.config, Counters()), "missing": None}
 
 
 class History:
-    """A table's link to its checkpoints."""
+    """Saves and loads one table, and remembers which checkpoints it wrote or came from."""
 
     def __init__(self, lineage: Lineage | None = None, metadata: Any = None) -> None:
         self.lineage, self.metadata = lineage or Lineage(), metadata
@@ -71,7 +71,7 @@ class History:
         return self.lineage
 
     def take_metadata(self, backend: Backend, metadata: Any) -> None:
-        """That of a state which the table has taken from elsewhere."""
+        """Set the metadata after the table was filled from a state_dict or a bundle."""
         self.metadata = metadata
 
     # ---- Saving

@@ -187,7 +187,7 @@ def read_manifest(folder: Folder) -> Manifest:
 
 @contextmanager
 def blaming(path: Path | Url) -> Iterator[None]:
-    """For code that takes values from a manifest, and raises as it would at a caller's."""
+    """Report a bad value inside this block as damage to the manifest at `path`."""
     try:
         yield
     except KeyError as error:

@@ -30,7 +30,7 @@ def has_routing(saves: list[Save], routing: Routing) -> bool:
 
 
 def share_of(manifest: Manifest, routing: Routing, shard: int) -> list[Save]:
-    """Each part is in one shard's share: that of the one that wrote it, if the routing is alike."""
+    """Deal the parts out among the shards. With the same routing, each gets those that it wrote."""
     saves = [Save(save.id, save.parts[shard :: routing.shards]) for save in manifest.saves]
     return [save for save in saves if save.parts]
 

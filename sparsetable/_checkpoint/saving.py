@@ -42,7 +42,7 @@ def _token() -> str:
 
 @dataclass
 class Lineage:
-    """Tells the checkpoints that a table wrote or came from."""
+    """The checkpoints that a table wrote or was loaded from, which it may therefore replace."""
 
     origins: set[str] = field(default_factory=set)  # the ids of those that it came from
     saved: dict[Folder, str] = field(default_factory=dict)  # the id of its last in each folder
@@ -62,7 +62,7 @@ class Lineage:
 
 @dataclass(frozen=True)
 class Order:
-    """What each part is to write."""
+    """The instructions that each part of a save is given: where to write, and what."""
 
     folder: Folder
     id: str
@@ -186,7 +186,7 @@ class Saving:
         return bool(finished) and not finished & self._lineage.ids
 
     def extends(self, previous: Manifest) -> bool:
-        """Whether a delta to a table's saves would pay."""
+        """Whether a delta can follow a table's saves, and is better than a new full save."""
         base, *deltas = previous.saves
         outgrown = len(deltas) >= MAX_DELTAS or sum(delta.size for delta in deltas) >= base.size
         return previous.state == self._state and not outgrown and previous.has_its_files()

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sparsetable._arrays import as_factor, as_tensor, check_indices
+from sparsetable._arrays import as_shaped, as_tensor, check_indices
 from sparsetable._store import on_its_device
 from sparsetable._store.base import Array, absent_error
 from sparsetable.embedding import EmbeddingTable
@@ -96,7 +96,7 @@ def lookup_table_grad(
         if not found.all():
             raise absent_error(ids[~found].tolist())
     grad = grad.data if isinstance(grad, LoDTensor) else grad
-    rows = as_factor(lookup.device, grad, lookup.dtype, lookup.shape, "grad")
+    rows = as_shaped(lookup.device, grad, lookup.dtype, lookup.shape, "grad")
     rows = rows.reshape(lookup.count, *lookup.row_shape)
     is_sparse = is_table if is_sparse is None else is_sparse
     if kept is not None or is_sparse:

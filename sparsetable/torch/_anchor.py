@@ -40,7 +40,7 @@ ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by their ha
 class Anchor(nn.Parameter):
     table: EmbeddingTable
     row_shape: tuple[int, ...]
-    handle: Tensor  # names it to compiled code, which as a constant would be compiled in
+    handle: Tensor  # its number, as a tensor, since torch.compile would treat an int as a constant
     training: Training
     rows_stay = False  # the rows stay where they are when the model moves
     pending: Pending | None = None
@@ -200,7 +200,7 @@ class Anchor(nn.Parameter):
             )
 
     def clear(self) -> None:
-        """Drop the gradient, unless this is the dense optimizer tidying up ahead of our step."""
+        """Drop the gradient, but keep it if a SparseOptimizer has yet to follow a dense step."""
         if self.pending is not None and self.pending.state in (State.DUE, State.CLEARED):
             self.pending.state = State.CLEARED
         else:
@@ -225,7 +225,7 @@ class Anchor(nn.Parameter):
         return self._one
 
     def hide_gradient(self) -> None:
-        """Have a torch optimizer find none. A compiled one looks at autograd's too."""
+        """Make `grad` None for a torch optimizer. A compiled one also reads autograd's own."""
         _AUTOGRADS_GRAD.__set__(self, None)
         if self.pending is not None:
             self.pending.state = State.HIDDEN

@@ -34,7 +34,7 @@ _HIDING: set[int] = set()  # the optimizers that gradients are hidden from, by i
 
 
 class OwnsTables:
-    """Marks the optimizer that steps tables by their own rules, which these hooks leave alone."""
+    """SparseOptimizer's base class. The hooks here recognise it by this, and leave it alone."""
 
 
 def install_hooks() -> None:
@@ -71,7 +71,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
 @uncompiled
 def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
     if _HIDING:  # LBFGS runs it many times, and a step that failed may be tried again
-        _show(optimizer, State.OPEN)
+        _unhide(optimizer, State.OPEN)
     loss = closure()
     _follow(optimizer)
     return loss
@@ -79,11 +79,11 @@ def _run_closure(optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _HIDING:
-        _show(optimizer, State.OPEN if _is_skipped(optimizer) else State.DUE)
+        _unhide(optimizer, State.OPEN if _is_skipped(optimizer) else State.DUE)
 
 
 @uncompiled
-def _show(optimizer: Optimizer, state: State) -> None:
+def _unhide(optimizer: Optimizer, state: State) -> None:
     _HIDING.discard(id(optimizer))
     for anchor, _ in _held(optimizer):
         if anchor.pending is not None and anchor.pending.state is State.HIDDEN:
@@ -96,6 +96,7 @@ def _is_skipped(optimizer: Optimizer) -> bool:
 
 
 def _count_skip(anchor: Anchor, optimizer: Optimizer) -> None:
+    """Raise if `optimizer` keeps stepping while the rows' SparseOptimizer does not."""
     if anchor.pending is None or anchor.training.owner is None or _is_skipped(optimizer):
         return
     anchor.training.skipped += 1
@@ -131,7 +132,7 @@ def _follow(optimizer: Optimizer) -> None:
 
 def _step(optimizer: Optimizer, own: list[tuple[Anchor, _Group]]) -> None:
     ranks = catch_up([anchor for anchor, _ in own])
-    # Any rule is refused before a table takes one on.
+    # Every rule is checked before any table takes one on, so that an error changes none.
     due = [(anchor, group) for anchor, group in own if has_step(anchor)]
     groups = {id(group): group for _, group in due}
     by_group = {number: lazy_rule(optimizer, group) for number, group in groups.items()}
@@ -157,7 +158,7 @@ def _step(optimizer: Optimizer, own: list[tuple[Anchor, _Group]]) -> None:
 
 
 def _step_count(optimizer: Optimizer, anchor: Anchor, group: _Group) -> Any:
-    """The rows' steps by this optimizer, in its state, so that they are saved and loaded with it.
+    """How often this optimizer has stepped the rows. It is kept in its state, to be saved with it.
 
     Plain SGD has no state, and torch.distributed.checkpoint wants some for all parameters or none.
     """
@@ -193,12 +194,12 @@ def _check_rule(optimizer: Optimizer, anchor: Anchor, rule: optim.Optimizer) -> 
 def _adopt(
     optimizer: Optimizer, anchor: Anchor, group: _Group, rule: optim.Optimizer, count: Any
 ) -> None:
-    """Give the table the state that `rule` needs: afresh for a new optimizer, as torch has it."""
+    """Give the table the state that `rule` needs. As in torch, a new optimizer resets the state."""
     backend, training = anchor.table._backend, anchor.training
     present = backend.config.optimizer
-    is_lent = training.source is not RuleSource.TABLE
+    follows_torch = training.source is not RuleSource.TABLE
     if present is not None and count is not None and not count:
-        if is_lent and not backend.is_shared:
+        if follows_torch and not backend.is_shared:
             present = anchor.table.optimizer = None
         elif rule.keeps_state_of(present):
             counters = backend.snapshot().counters
@@ -206,7 +207,7 @@ def _adopt(
     if not rule.keeps_state_of(present):
         # The table keeps the rate as it was given, and not as a scheduler has left it.
         anchor.table.optimizer = replace(rule, lr=float(group.get("initial_lr", rule.lr)))
-    if is_lent:
+    if follows_torch:
         training.source = RuleSource.TORCH
     if (count is not None or training.followed) and training.followed[-1:] != [ref(optimizer)]:
         training.followed.append(ref(optimizer))

@@ -11,10 +11,10 @@ from sparsetable.torch.modules import TableModule
 
 
 class TableGroup:
-    """`settings` is the dict that schedulers edit, and that each step takes its rates from.
+    """Keeps `settings`, the dict that schedulers edit and steps read, in line with the table.
 
-    What is assigned to `table.optimizer` comes here. Nothing goes the other way, but for a momentum
-    that the rows must keep state for.
+    Assignments to `table.optimizer` are copied into it. Its own changes do not reach the table,
+    unless they turn momentum on or off, since the rows then gain or lose their state.
     """
 
     def __init__(self, name: str, modules: list[TableModule]) -> None:
@@ -26,9 +26,9 @@ class TableGroup:
         self.settings["lr"] = self.settings["table_lr"] = 0.0
         self._began_without_rate = self.table.optimizer is None
         self._own: Optimizer | None = None  # the table's optimizer, as last seen
-        self._assignments: Mapping[str, object] = {}  # and those to it
+        self._assignments: Mapping[str, object] = {}  # to its settings, as last seen
         self._update = Update(name, self.anchors, None)
-        self._rates: dict[str, Any] = {}  # those of its rule
+        self._rates: dict[str, Any] = {}  # the settings that `_update` was made with
         self.agree()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class TableGroup:
         self._own, self._assignments, self._rates = own, own.assignments if own else {}, {}
 
     def update(self) -> Update:
-        """The next step: by the table's optimizer, at the group's rates."""
+        """The next step, which uses the table's kind of optimizer with the group's settings."""
         for parameters, anchor in self._given:
             if parameters["anchor"] is not anchor:
                 raise RuntimeError(f"{self.name} has another table now; make a new SparseOptimizer")

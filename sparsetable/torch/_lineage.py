@@ -7,14 +7,17 @@ from sparsetable._backend.interface import Backend
 
 
 class Lineage:
-    """What a deep copy of a layer knows of its source, whose `progress.steps` it watches."""
+    """Tells whether a deep copy of a layer is an average that lacks its source's rows.
+
+    It is if its parameter was written to and the source has stepped, but its table is unchanged.
+    """
 
     def __init__(self, progress: SimpleNamespace, backend: Backend, writes: int) -> None:
         self._progress = progress
         self.restart(backend, writes)
 
     def restart(self, backend: Backend, writes: int) -> None:
-        """The rows are now as their owner wants them. `writes` counts those to the parameter."""
+        """Take the copy's rows to be up to date. `writes` counts the writes to its parameter."""
         self._steps, self._writes, self._version = self._progress.steps, writes, backend.version
 
     def is_stale(self, backend: Backend, writes: int) -> bool:

@@ -17,7 +17,7 @@ from sparsetable.torch._anchor import ANCHORS
 from sparsetable.torch._bridge import active, to_keys, to_tensor, torch_dtype
 from sparsetable.torch._replicas import note_forward
 
-_ON_HOST = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay them without the table
+_NO_CUDA_GRAPH = (torch.Tag.cudagraph_unsafe,)  # a CUDA graph would replay them without the table
 
 
 def refuse_export() -> NoReturn:
@@ -28,7 +28,7 @@ def refuse_export() -> NoReturn:
 
 
 def _new_result(anchor: Tensor, *shape: int) -> Tensor:
-    """For the compiler. Traced code could not ask: torch 2.10 tells it that it always exports."""
+    """A fake result. Export is refused here, as in traced code torch 2.10 always reports one."""
     if torch.compiler.is_exporting():
         refuse_export()
     return anchor.new_empty(shape)
@@ -42,7 +42,7 @@ def _backend_to_read(handle: Tensor, is_learning: bool) -> Backend:
     return anchor.table._backend
 
 
-@custom_op("sparsetable::lookup", mutates_args=(), tags=_ON_HOST)
+@custom_op("sparsetable::lookup", mutates_args=(), tags=_NO_CUDA_GRAPH)
 def lookup(
     anchor: Tensor, handle: Tensor, row_shape: list[int], is_learning: bool, keys: Tensor
 ) -> Tensor:
@@ -56,7 +56,7 @@ def _(anchor: Tensor, handle: Tensor, row_shape: list[int], _: bool, keys: Tenso
     return _new_result(anchor, *keys.shape, *row_shape)
 
 
-@custom_op("sparsetable::pool", mutates_args=(), tags=_ON_HOST)
+@custom_op("sparsetable::pool", mutates_args=(), tags=_NO_CUDA_GRAPH)
 def pool(
     anchor: Tensor,
     handle: Tensor,
@@ -97,7 +97,7 @@ def _for_backward(anchor: Tensor, row_shape: list[int], bags: int, keys: int) ->
     return new((bags, width), dtype=torch.int64), new((keys, width)), new(keys, dtype=torch.int64)
 
 
-@custom_op("sparsetable::record", mutates_args=(), tags=_ON_HOST)
+@custom_op("sparsetable::record", mutates_args=(), tags=_NO_CUDA_GRAPH)
 def record(
     handle: Tensor,
     grad: Tensor,

@@ -38,7 +38,7 @@ class Pending:
 
     @classmethod
     def averaged(cls, device: Device, shares: Gradient) -> "Pending":
-        """From every rank's `share`."""
+        """The average over the ranks, given all their `share`s joined."""
         pending = cls(device, shares)
         pending.averaged_counts, pending.is_averaged = pending.summed().counts, True
         return pending
@@ -55,7 +55,7 @@ class Pending:
         return own._replace(counts=counts)
 
     def share(self, rank: int, ranks: int) -> Gradient:
-        """This rank's terms of the average over some. The device must be active."""
+        """This rank's terms, divided by the number of ranks. The device must be active."""
         own = self.to_send(rank)
         return own._replace(rows=own.rows / ranks)
 

@@ -58,11 +58,11 @@ class Replicas:
 
     @property
     def _device(self) -> torch.device:
-        """The one that the process group is for, as collectives want."""
+        """The device that the process group's collectives need their tensors on."""
         return self.anchors[0].device
 
     def _copied(self) -> list[Anchor]:
-        """Those whose tables are not divided among the ranks."""
+        """The anchors whose tables are not divided among the ranks."""
         return [anchor for anchor in self.anchors if not is_divided(anchor)]
 
     def _tables(self) -> list[EmbeddingTable]:
@@ -78,10 +78,10 @@ class Replicas:
         tables = self._tables()
         if tables and self._any_rank([t._backend.version for t in tables] != self._versions):
             for table in tables:
-                (self._check_common if table._backend.is_shared else self._send)(table)
+                (self._require_same_shards if table._backend.is_shared else self._send)(table)
             self._versions = [table._backend.version for table in tables]
 
-    def _check_common(self, table: Any) -> None:
+    def _require_same_shards(self, table: Any) -> None:
         names = [None] * self.size
         dist.all_gather_object(names, table.name, self.group)
         if len(set(names)) > 1:
@@ -91,24 +91,24 @@ class Replicas:
             )
 
     def _send(self, table: EmbeddingTable) -> None:
-        """A chunk at a time, since the table may be larger than memory."""
+        """Copy rank 0's table a chunk at a time, since it may be larger than memory."""
         if self.rank:
             return self._receive(table)
         with table._backend.frozen:
             snapshot = table._backend.snapshot()
             sizes = {name: (s.columns, s.rows) for name, s in snapshot.sections.items()}
-            self._from_first((replace(snapshot, sections={}), sizes, table.metadata))
+            self._from_rank_0((replace(snapshot, sections={}), sizes, table.metadata))
             for section in snapshot.sections.values():
                 for chunk in section.chunks(section.names):
-                    self._from_first({name: CPU.asarray(rows) for name, rows in chunk.items()})
+                    self._from_rank_0({name: CPU.asarray(rows) for name, rows in chunk.items()})
 
     def _receive(self, table: EmbeddingTable) -> None:
-        outline, sizes, metadata = self._from_first(None)
+        outline, sizes, metadata = self._from_rank_0(None)
         left = {name: rows for name, (_, rows) in sizes.items()}
 
         def chunks(store: str, names: Sequence[str]) -> Iterator[Chunk]:
             while left[store]:
-                left[store] -= len((chunk := self._from_first(None))["keys"])
+                left[store] -= len((chunk := self._from_rank_0(None))["keys"])
                 yield {name: chunk[name] for name in names}
 
         sections = {
@@ -121,7 +121,7 @@ class Replicas:
         for store in left:  # a mapped table takes no more than it compares
             list(chunks(store, []))
 
-    def _from_first(self, message: Any) -> Any:
+    def _from_rank_0(self, message: Any) -> Any:
         dist.broadcast_object_list(
             box := [message], group=self.group, device=self._device, group_src=0
         )
@@ -160,7 +160,7 @@ class Replicas:
                     anchor.pending = self._averaged(anchor, [max(size, 0) for size in each])
 
     def catch_up(self) -> None:
-        """Average what came under no_sync, or by a way round the wrapper, on any rank."""
+        """Average any gradient that was computed under no_sync, or without the wrapper."""
         pendings = [anchor.pending for anchor in self._copied()]
         is_behind = any(each is not None and not each.is_averaged for each in pendings)
         if self.is_training and pendings and self._any_rank(is_behind):
@@ -188,20 +188,20 @@ class Replicas:
         return gradient.take(backend.device.xp.arange(self.rank, len(gradient.keys), self.size))
 
     def wait(self) -> None:
-        """No rank may read a common table before all have checked, or all have applied, theirs."""
+        """If the ranks share a ShardedTable, wait until all have checked or applied their part."""
         if any(anchor.table._backend.is_shared for anchor in self.anchors):
             dist.barrier(self.group)
 
 
 def _keys_to_send(anchor: Anchor) -> int:
-    """-1 if it has no gradient."""
+    """How many keys' gradients this rank will send, or -1 if it has no gradient."""
     if anchor.pending is None:
         return -1
     return 0 if is_divided(anchor) else len(anchor.pending.summed().keys)
 
 
 def replicas_of(model: DistributedDataParallel) -> Replicas:
-    """A wrapper that was copied or unpickled gets them only now."""
+    """The wrapper's Replicas. They are made here if it was copied or unpickled."""
     return _REPLICAS.get(model) or Replicas(model, model.module)
 
 

@@ -121,7 +121,7 @@ def note_load(anchor: Anchor, has_lent_rule: bool) -> None:
 
 
 class Entry(nn.Module):
-    """What a layer has under an entry's name, for tools that follow a state_dict's names."""
+    """Stands in for `layer.rows.keys` and the like, which some tools look up as attributes."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "shape":  # which is asked for before an entry is assigned

@@ -26,7 +26,7 @@ _TORCH = RuleSource.TORCH  # an enum's members are slow to look up
 
 
 class Training:
-    """An anchor's optimizers. None is kept alive from here."""
+    """The optimizers that hold or step an anchor. It refers to them weakly."""
 
     _owner: ref[Optimizer] | None = None
     _clock = -1  # at the last gradient
@@ -36,7 +36,7 @@ class Training:
     def __init__(self, source: RuleSource) -> None:
         self.source = source
         self.holders = WeakSet[Optimizer]()  # those known to list the anchor
-        self.followed: list[ref[Optimizer]] = []  # whose state the rows have had, the present last
+        self.followed: list[ref[Optimizer]] = []  # those that trained the rows, the latest last
         self.progress = SimpleNamespace(steps=0)  # which copies of the layer watch
 
     @property

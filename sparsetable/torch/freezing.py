@@ -110,7 +110,7 @@ def _imitate_collection(layer: EmbeddingBagCollection, plain: Any) -> None:
 
 
 def _as_buffers(table: EmbeddingTable, dtype: Any) -> nn.Module:
-    """Its keys, bucket by bucket; and their rows in that order, followed by one of zeros."""
+    """A module with the keys sorted into buckets, their rows in that order, and a row of zeros."""
     snapshot = converted(table._backend.snapshot(state=False), dtype)
     section, layout = snapshot.sections["rows"], snapshot.config.layout
     keys = section.arrays(["keys"], CPU)["keys"]
