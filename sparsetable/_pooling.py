@@ -11,7 +11,14 @@ import numpy as np
 
 from sparsetable._backend.interface import Backend
 from sparsetable._backend.joint import cpu_backends
-from sparsetable._bags import Bags, as_offsets, bag_gradient, kernel_feature, pool_with_winners
+from sparsetable._bags import (
+    WEIGHTED_MAX,
+    Bags,
+    as_offsets,
+    bag_gradient,
+    kernel_feature,
+    winners_for_step,
+)
 from sparsetable._batches import ToKeys, as_inputs
 from sparsetable._checks import reworded
 from sparsetable._store import CPU
@@ -21,7 +28,7 @@ from sparsetable.keys import as_keys
 
 
 class Placed(NamedTuple):
-    """A feature, and where it is."""
+    """A feature, with its table and its columns in the result."""
 
     name: str
     mode: str
@@ -32,7 +39,7 @@ class Placed(NamedTuple):
 
 
 class Pooling:
-    """It is good while the tables have these backends, and those have these configs."""
+    """Pools a collection's features. Make a new one if a table's backend or config changes."""
 
     def __init__(
         self, features: Sequence[tuple[str, str, int, str]], backends: list[Backend]
@@ -96,13 +103,13 @@ class Pooling:
                 raise ValueError("the offsets were changed while they were being read")
             for number in self._maxima:
                 if inputs[number if blocks is None else 0][2] is not None:
-                    raise ValueError("weights go with mode 'sum' or 'mean', not with 'max'")
+                    raise ValueError(WEIGHTED_MAX)
         except ValueError as error:
             raise self._blame(number or 0, error) from None
         return bags
 
     def own_bags(self, bags: kernels.Features, number: int) -> tuple[Backend, Bags]:
-        """One feature's, on its table's device."""
+        """One feature's table, and its bags on that table's device."""
         feature, offsets, asarray = self.features[number], bags.offsets[number], self.device.asarray
         backend, own, weights = self.backends[feature.table], slice(offsets[0], offsets[-1]), None
         if bags.weights is not None and feature.mode != "max":
@@ -147,9 +154,7 @@ class Pooling:
         winners = {}
         for number in self._maxima:
             with self.device.active():
-                backend, own = self.own_bags(bags, number)
-                missing = "zeros" if backend.config.missing == "zeros" else "init"
-                winners[number] = pool_with_winners(backend, own, missing)[1]
+                winners[number] = winners_for_step(*self.own_bags(bags, number))
         return winners
 
     def gradients(

@@ -35,6 +35,12 @@ class Source(NamedTuple):
     missing: str  # the checkpoint's; a reader may choose its own
     fingerprint: object
 
+    @classmethod
+    def of(cls, manifest: Manifest, backend: Backend) -> "Source":
+        """For a backend that has just read `manifest`."""
+        missing = manifest.settings.get("missing", backend.config.missing)
+        return cls(manifest.folder, manifest.id, missing, fingerprint(backend))
+
 
 class Written(NamedTuple):
     """A save's files, before they are committed."""
@@ -45,12 +51,12 @@ class Written(NamedTuple):
 
 
 def fingerprint(backend: Backend) -> object:
-    """Compares equal until the table changes, in more than what an absent key reads as."""
+    """Compares equal until the rows change, or any setting but `missing`."""
     return backend.version, {**to_settings(backend.config, Counters()), "missing": None}
 
 
 class History:
-    """A table's link to its checkpoints."""
+    """Saves and loads one table, and remembers which checkpoints it wrote or came from."""
 
     def __init__(self, lineage: Lineage | None = None, metadata: Any = None) -> None:
         self.lineage, self.metadata = lineage or Lineage(), metadata
@@ -65,7 +71,7 @@ class History:
         return self.lineage
 
     def take_metadata(self, backend: Backend, metadata: Any) -> None:
-        """That of a state which the table has taken from elsewhere."""
+        """Set the metadata after the table was filled from a state_dict or a bundle."""
         self.metadata = metadata
 
     # ---- Saving
@@ -141,9 +147,8 @@ class History:
                     backend.mark(manifest.id, manifest.state)
 
     def came_from(self, backend: Backend, manifest: Manifest) -> None:
-        missing = manifest.settings.get("missing", backend.config.missing)
         self.lineage.origins, self.metadata = {manifest.id}, manifest.metadata
-        self.source = Source(manifest.folder, manifest.id, missing, fingerprint(backend))
+        self.source = Source.of(manifest, backend)
 
     def refresh(self, backend: Backend) -> bool:
         with uninterrupted(except_waits=True), backend.frozen:
