@@ -30,6 +30,8 @@ BUILD_FLAGS = {
     "sanitize": [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"],
 }[BUILD]
 IS_X86 = sysconfig.get_platform().endswith("x86_64") and BUILD != "portable"
+# The kernels rely on `inline` to compile a loop for each usual width, and GCC takes it as a hint.
+INLINE = [] if BUILD == "sanitize" else ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 PACKAGE = Path("sparsetable")
 
 
@@ -41,7 +43,7 @@ def extension(source: Path) -> Extension:
         include_dirs=[numpy.get_include(), "sparsetable/_store", "sparsetable/_store/cpu"],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("ST_X86", f"{IS_X86:d}")],
-        extra_compile_args=FLAGS + X86_ONLY.get(source.stem, []) + BUILD_FLAGS,
+        extra_compile_args=FLAGS + INLINE + X86_ONLY.get(source.stem, []) + BUILD_FLAGS,
         extra_link_args=[*BUILD_FLAGS],
     )
 
