@@ -35,7 +35,10 @@ def play(contest: Contest, verbose: bool) -> Score | None:
         return None
     ratios = [case.peer / case.ours for case in cases]
     score = Score(contest, geometric_mean(ratios), min(ratios), max(ratios))
-    met = score.mean >= contest.target and score.least >= min(contest.target, 1)
+    verdict = "", ""
+    if (target := contest.target) is not None:
+        is_met = score.mean >= target and score.least >= min(target, 1)
+        verdict = f"{round(target, 2):g}×", "met" if is_met else "missed"
     show(
         f"{contest.work}, a {contest.unit}" if contest.unit != "key" else contest.work,
         contest.peer,
@@ -43,8 +46,7 @@ def play(contest: Contest, verbose: bool) -> Score | None:
         duration(geometric_mean(case.peer for case in cases)),
         f"{score.mean:.2f}×",
         f"{score.least:.2f}–{score.most:.2f}",
-        f"{round(contest.target, 2):g}×",
-        "met" if met else "missed",
+        *verdict,
     )
     for case, ratio in zip(cases, ratios, strict=True) if verbose else ():
         show(f"  {case.label}", "", duration(case.ours), duration(case.peer), f"{ratio:.2f}×")
@@ -74,7 +76,7 @@ def main() -> None:
     show(*["---"] * 8)
     scores = [play(c, options.verbose) for c in CONTESTS if wanted(f"{c.work} | {c.peer}")]
     if options.chart:
-        draw([score for score in scores if score], options.chart)
+        draw([score for score in scores if score and score.contest.target], options.chart)
     if gauges := [gauge for gauge in GAUGES if wanted(f"memory | {gauge.name}")]:
         print("\n| memory and growth | ours | limit | |\n| --- | --- | --- | --- |")
         for gauge in gauges:

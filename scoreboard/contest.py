@@ -17,7 +17,8 @@ class Case(NamedTuple):
 class Contest(NamedTuple):
     work: str
     peer: str
-    target: float  # the peer's time over ours; below 1 where we may be slower
+    # The peer's time over ours: below 1 where we may be slower, and None if the peer is a limit.
+    target: float | None
     unit: str
     cases: Callable[[], Iterator[Case]]
 
@@ -36,7 +37,7 @@ GAUGES: list[Gauge] = []
 
 
 def contest(
-    work: str, peer: str, target: float, unit: str = "key"
+    work: str, peer: str, target: float | None, unit: str = "key"
 ) -> Callable[[Callable[[], Iterator[Case]]], None]:
     """Register a generator of cases. It checks that both sides agree before it times them."""
     return lambda cases: CONTESTS.append(Contest(work, peer, target, unit, cases))

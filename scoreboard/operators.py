@@ -1,7 +1,7 @@
 """The operators, against NumPy and torch."""
 
 from collections.abc import Callable, Iterator
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,50 @@ def merge() -> Iterator[Case]:
         sample = draw_rows(draw)
         np.testing.assert_allclose(ours(sample), peer(sample), atol=1e-2)
         yield race(f"width {width}, {draw}", ours, peer, lambda: 2 * (draw_rows(draw),), BATCH)
+
+
+@contest("add_to_dense", "torch index_add_", 2)
+def add_to_dense() -> Iterator[Case]:
+    for width, draw in product(WIDTHS, DRAWS):
+        value, dense = random_rows(BATCH, width), random_rows(ROWS, width)
+        peer, terms = torch.from_numpy(dense.copy()), torch.from_numpy(value)
+
+        def inputs() -> tuple[Any, Any]:
+            return st.SelectedRows(rows := draw_rows(draw), value), torch.from_numpy(rows)
+
+        sides = (lambda x: st.ops.add_to_dense(x, dense)), (lambda i: peer.index_add_(0, i, terms))
+        yield race(f"width {width}, {draw}", *sides, inputs, BATCH)
+        np.testing.assert_allclose(dense[:4096], peer[:4096], rtol=1e-3, atol=0.1)
+
+
+@contest("operators on 16 rows", "torch's", 1, "call")
+def few_rows() -> Iterator[Case]:
+    dense, value, calls = random_rows(ROWS // 4, 16), random_rows(16, 16), 200
+    peer, terms = torch.from_numpy(dense.copy()), torch.from_numpy(value.copy())
+
+    def sparse(ids: Any) -> Any:
+        return torch.sparse_coo_tensor(ids[None], terms, peer.shape, check_invariants=False)
+
+    operators = {  # ours takes the ids as a SelectedRows, and as a column
+        "merge": (lambda x, _: x.merge(), lambda _, x: x.coalesce()),
+        "add_to_dense": (
+            lambda x, _: st.ops.add_to_dense(x, dense),
+            lambda ids, _: peer.index_add_(0, ids, terms),
+        ),
+        "lookup_table": (
+            lambda _, ids: st.ops.lookup_table(dense, ids),
+            lambda ids, _: torch.nn.functional.embedding(ids, peer),
+        ),
+    }
+
+    def inputs() -> tuple[Any, Any]:
+        batches = draw_rows("uniform", len(dense), 16 * calls).reshape(calls, 16)
+        ours = [(st.SelectedRows(ids, value), ids[:, None]) for ids in batches]
+        return ours, [(ids, sparse(ids)) for ids in torch.from_numpy(batches)]
+
+    for label, pair in operators.items():
+        sides = (lambda batches, call=call: list(starmap(call, batches)) for call in pair)
+        yield race(label, *sides, inputs, calls)
 
 
 def against_take(gather: Callable[[Any, Any, Any], Any]) -> Iterator[Case]:

@@ -26,10 +26,10 @@ from scoreboard.contest import REPEATS, Case, contest, race
 from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer
 
 LR, SMALL_BATCH = 0.01, 256
-RULES = {
-    "SGD": (st.optim.SGD, torch.optim.SGD, 2),
-    "Adagrad": (st.optim.Adagrad, torch.optim.Adagrad, 5),
-    "Adam": (st.optim.Adam, torch.optim.SparseAdam, 5),
+RULES = {  # with the targets for a standard batch and a small one
+    "SGD": (st.optim.SGD, torch.optim.SGD, (3, 1.5)),
+    "Adagrad": (st.optim.Adagrad, torch.optim.Adagrad, (5, 1)),
+    "Adam": (st.optim.Adam, torch.optim.SparseAdam, (5, 1)),
 }
 
 
@@ -64,11 +64,11 @@ def against_torch(rule: str, bags: bool, batch: int) -> Iterator[Case]:
             yield case
 
 
-for rule, (_, _, target) in RULES.items():
+for rule, (_, _, (target, small_target)) in RULES.items():
     for bags, peer in enumerate(["nn.Embedding, sparse", "nn.EmbeddingBag, sparse"]):
         work, cases = f"PyTorch, {rule}{', bags' * bags}", partial(against_torch, rule, bags)
         contest(work, peer, target)(partial(cases, BATCH))
-        contest(f"{work}, batch {SMALL_BATCH}", peer, 1)(partial(cases, SMALL_BATCH))
+        contest(f"{work}, batch {SMALL_BATCH}", peer, small_target)(partial(cases, SMALL_BATCH))
 
 
 class Loop(NamedTuple):

@@ -1,6 +1,7 @@
 """Reads, against pandas' hash table and torch's dense kernels."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,39 @@ def lookup() -> Iterator[Case]:
     return reads(
         st.EmbeddingTable.lookup, lambda rows, dense: dense.index_select(0, torch.from_numpy(rows))
     )
+
+
+def against_dense(widths: Sequence[int], ours: Any, peer: Any) -> Iterator[Case]:
+    keys = random_keys(ROWS)
+    for width in widths:
+        table = filled(st.EmbeddingTable(width), keys)
+        sides = partial(ours, table), partial(peer, torch.from_numpy(table.values()).clone())
+        for draw in DRAWS:
+
+            def inputs() -> tuple[Any, Any]:
+                return keys[rows := draw_rows(draw)], torch.from_numpy(rows)
+
+            results = (side(given) for side, given in zip(sides, inputs(), strict=True))
+            np.testing.assert_allclose(*results, atol=1e-6)
+            yield race(f"width {width}, {draw}", *sides, inputs, BATCH)
+
+
+@contest("lookup", "index_select, dense", 2.5)
+def dense_lookup() -> Iterator[Case]:
+    return against_dense(WIDTHS, st.EmbeddingTable.lookup, lambda w, rows: w.index_select(0, rows))
+
+
+@contest("pool at width 1", "embedding_bag, dense", 1)
+def narrow_pool() -> Iterator[Case]:
+    for bag in 1, BAG:
+        offsets, pool = np.arange(0, BATCH + 1, bag), torch.nn.functional.embedding_bag
+        starts = torch.from_numpy(offsets[:-1])
+        for case in against_dense(
+            [1],
+            lambda table, keys: table.pool(keys, offsets),
+            lambda dense, rows: pool(rows, dense, starts, mode="sum"),
+        ):
+            yield case._replace(label=f"{case.label}, bags of {bag}")
 
 
 @contest(f"pool, bags of {BAG}", "get_indexer + embedding_bag", 5)

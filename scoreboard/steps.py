@@ -73,9 +73,9 @@ def against_fbgemm(optimizer: st.optim.Optimizer, rule: str) -> Iterator[Case]:
 
 
 for name, optimizer, rule, target in [
-    ("SGD", st.optim.SGD(LR), "EXACT_SGD", 2),
-    ("RowwiseAdagrad", st.optim.RowwiseAdagrad(LR, eps=EPS), "EXACT_ROWWISE_ADAGRAD", 2),
-    ("Adagrad", st.optim.Adagrad(LR, eps=EPS), "EXACT_ADAGRAD", 5),
+    ("SGD", st.optim.SGD(LR), "EXACT_SGD", 3),
+    ("RowwiseAdagrad", st.optim.RowwiseAdagrad(LR, eps=EPS), "EXACT_ROWWISE_ADAGRAD", 2.5),
+    ("Adagrad", st.optim.Adagrad(LR, eps=EPS), "EXACT_ADAGRAD", 8),
 ]:
     contest(f"step, {name}", "FBGEMM, dense", target)(partial(against_fbgemm, optimizer, rule))
 
