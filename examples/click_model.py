@@ -4,18 +4,19 @@ The file has a header, a label column of 0 and 1, and any other columns: text, n
 each value a category. A column that --list names holds several, such as "drama|comedy". Each column
 has a table of its own. The last fifth is held out. The same model then trains with the hashing
 trick, in as much memory as the tables took. With no file, it makes up clicks.
+
+A value's text and its column's place draw its first row. So another spelling of a whole column, or
+another order of columns, changes the result as another seed would.
 """
 
 import argparse
-import os
-import sys
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
+from delimited import NO_TITLE, SEP_HELP, exit_if_unusable, reader, tidy
 from torch import Tensor, nn
 from tqdm import tqdm
 
@@ -69,19 +70,14 @@ def to_clicks(frame: pd.DataFrame, labels: np.ndarray) -> Clicks:
     return Clicks(features, torch.tensor(labels, dtype=torch.float32))
 
 
-def read_cells(path: str, sep: str, header: bool, encoding: str) -> pd.DataFrame:
+def read_cells(path: str, sep: str | None, header: bool, encoding: str) -> pd.DataFrame:
     """All lines and columns that are not blank, as text, but for row numbers that have no name."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValueError("it is a folder, or a pipe, which could not be read twice")
-    engine = "c" if len(sep) == 1 else "python"
-    read = partial(pd.read_csv, path, sep=sep, encoding=encoding, engine=engine, dtype=str)
+    read = reader(path, sep, encoding, columns=2)
     head = read(nrows=1)
-    is_longer = header and head.shape[1] > 1 and not isinstance(head.index, pd.RangeIndex)
+    is_longer = header and not isinstance(head.index, pd.RangeIndex)
     # A blank is a category, and so is "NA". Blank lines are kept so that the index counts lines.
     frame = read(names=range(head.shape[1] + is_longer), na_filter=False, skip_blank_lines=False)
-    frame = frame.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
-    frame = frame[(frame != "").any(axis=1)]
-    frame = frame.apply(lambda column: column.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True))
+    frame = tidy(frame)
     if is_longer and (frame.iloc[:, -1] != "").any():  # R gives its row names no heading
         frame.iloc[0] = frame.iloc[0].shift(fill_value="")
     if header and len(frame) and frame.iat[0, 0] in ("", "Unnamed: 0") and frame[0][1:].is_unique:
@@ -91,16 +87,17 @@ def read_cells(path: str, sep: str, header: bool, encoding: str) -> pd.DataFrame
 
 def read_clicks(path: str, options: argparse.Namespace) -> Clicks:
     """Raises ValueError, naming the line, for anything that is not a sample."""
-    label, header, sep = options.label, not options.no_header, options.sep
-    frame = read_cells(path, sep, header, options.encoding)
+    label, header = options.label, not options.no_header
+    frame = read_cells(path, options.sep, header, options.encoding)
     if frame.shape[1] < 2:
-        raise ValueError(f"it does not split into a label and features at --sep {sep!r}")
+        raise ValueError("it needs a column of labels and one of features that are not blank")
     names = [*frame.iloc[0]] if header else [str(number + 1) for number in frame.columns]
 
     def find(option: str, name: str) -> int:
         alike = [each for each in names if each.casefold() == name.casefold()]
         if not alike:
-            raise ValueError(f"{option} {name!r} is none of its columns: {names}")
+            remedy = NO_TITLE if "" in names else ""
+            raise ValueError(f"{option} {name!r} is none of its columns: {names}. {remedy}".strip())
         return int(frame.columns[names.index(name if name in alike else alike[0])])
 
     column = frame.columns[0] if label is None else find("--label", label)
@@ -109,11 +106,13 @@ def read_clicks(path: str, options: argparse.Namespace) -> Clicks:
     if header and pd.notna(labels.iloc[0]):
         raise ValueError("its first line is a sample, not the columns' names; pass --no-header")
     frame, labels = frame.iloc[int(header) :], labels.iloc[int(header) :]
+    if frame.empty:
+        raise ValueError("it has a header, and no samples")
     if labels.isna().any():
         line = labels.isna().idxmax()
         raise ValueError(
             f"line {line + 1} has the label {frame.at[line, column]!r}, not 0 or 1. "
-            "If the labels are in another column, name it with --label."
+            f"Mend that line, or name the labels' column with --label. {NO_TITLE}"
         )
     for at in lists:
         frame[at] = frame[at].map(lambda cell: split_list(cell, options.list_sep))
@@ -258,17 +257,8 @@ def load_clicks(options: argparse.Namespace) -> Clicks:
     if options.file is None:
         print("No file was given, so these clicks are generated.")
         return generate_clicks()
-    try:
+    with exit_if_unusable(options.file, options.encoding):
         return read_clicks(options.file, options)
-    except UnicodeError as error:
-        sys.exit(f"{options.file} is not {options.encoding}; name its --encoding ({error})")
-    except (pd.errors.ParserError, pd.errors.EmptyDataError) as error:
-        sys.exit(
-            f"{options.file} is not a table from its first line on, at --sep {options.sep!r} "
-            f"({str(error).strip()})"
-        )
-    except (OSError, LookupError, ValueError) as error:
-        sys.exit(f"cannot use {options.file}: {error}")
 
 
 def main() -> None:
@@ -278,7 +268,7 @@ def main() -> None:
     parser.add_argument("--list", action="append", default=[], help="a column that holds lists")
     parser.add_argument("--list-sep", default="|", help="what separates a list's values")
     parser.add_argument("--no-header", action="store_true", help="the first line is a sample")
-    parser.add_argument("--sep", default=",", help=r"the separator, such as ';' or '\t'")
+    parser.add_argument("--sep", help=SEP_HELP)
     parser.add_argument("--encoding", default="utf-8")
     parser.add_argument("--factors", type=int, default=8)
     parser.add_argument("--epochs", type=int, default=1)

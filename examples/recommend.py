@@ -6,16 +6,14 @@ held out, and a tenth of the others chooses how long to train. With no file, it 
 """
 
 import argparse
-import os
 import re
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from delimited import NO_TITLE, SEP_HELP, exit_if_unusable, reader, tidy
 from numpy.typing import NDArray
 from tqdm import tqdm
 
@@ -48,30 +46,17 @@ def to_keys(ids: Any) -> NDArray[np.int64]:
     return np.asarray(st.hash_keys(ids, salt=["user", "item"]))
 
 
-def read_ratings(
-    path: str, sep: str = ",", header: bool = False, encoding: str = "utf-8"
-) -> Ratings:
-    """Raises ValueError, naming the line, for anything that is not a rating."""
-    return to_ratings(read_columns(path, sep, header, encoding))
-
-
 def read_columns(
-    path: str, sep: str, header: bool, encoding: str, columns: Sequence[str] | None = None
+    path: str, sep: str | None, header: bool, encoding: str, columns: Sequence[str] | None
 ) -> pd.DataFrame:
     """The user, item and rating as text, by line number. `columns` are names, or numbers from 1."""
-    if os.path.exists(path) and not os.path.isfile(path):
-        raise ValueError("it is a folder, or a pipe, which could not be read twice")
-    engine = "c" if len(sep) == 1 else "python"
-    read = partial(pd.read_csv, path, sep=sep, encoding=encoding, engine=engine, dtype=str)
+    read = reader(path, sep, encoding, columns=3)
     head = read(nrows=1)
     extra = 0 if isinstance(head.index, pd.RangeIndex) else head.index.nlevels
     width = head.shape[1] + extra  # the second line may be longer than the first
-    if head.shape[1] < 3:
-        raise ValueError(f"its first line is not 3 columns at --sep {sep!r}. Remove any title.")
     # "NA" may be somebody's id, and blank lines are kept so that the index counts lines.
     cells = read(names=range(width), usecols=range(width), na_filter=False, skip_blank_lines=False)
-    cells = cells.fillna("").apply(lambda column: column.str.strip())
-    cells = cells[(cells != "").any(axis=1)].rename(lambda number: number + 1)
+    cells = tidy(cells).rename(lambda number: number + 1)
     names = [""] * width
     if header:
         names, cells = cells.iloc[0].tolist(), cells.iloc[1:]
@@ -87,7 +72,7 @@ def read_columns(
     if not header and len(frame) and not np.isfinite(to_scores(frame[:1])[0]):
         raise ValueError(
             f"line {frame.index[0]} has {frame.iat[0, 2]!r} for a rating. "
-            "Pass --header if it names the columns."
+            f"Pass --header if it names the columns. {NO_TITLE}"
         )
     return frame
 
@@ -118,11 +103,13 @@ def guess_columns(names: list[str], cells: pd.DataFrame) -> list[int]:
         users, items, ratings = cells[usual].nunique()
         if found[2] or ratings < min(users, items):
             return usual
-    raise ValueError(f"its first line, which must be the header, is {names}. {ASK}")
+    raise ValueError(f"its first line, which must be the header, is {names}. {NO_TITLE} {ASK}")
 
 
 def to_scores(frame: pd.DataFrame) -> NDArray[np.float32]:
-    return np.asarray(pd.to_numeric(frame["rating"], errors="coerce"), np.float32)
+    # A decimal comma, but for 1,234, which may be a thousand.
+    text = frame["rating"].str.replace(r"^(-?\d+),(\d\d?|\d{4,})$", r"\1.\2", regex=True)
+    return np.asarray(pd.to_numeric(text, errors="coerce"), np.float32)
 
 
 def to_ratings(frame: pd.DataFrame) -> Ratings:
@@ -134,8 +121,7 @@ def to_ratings(frame: pd.DataFrame) -> Ratings:
         raise ValueError(f"line {line.name} {fault}. Mend that line, or remove it.")
     if len(frame) < 10:
         raise ValueError(f"it has {len(frame)} ratings, and holding out every tenth needs 10")
-    # A column of integers that once had a blank comes out of pandas as 7.0.
-    ids = frame[["user", "item"]].apply(lambda c: c.str.replace(r"^(\d+)\.0$", r"\1", regex=True))
+    ids = frame[["user", "item"]]
     return Ratings(to_keys(ids), scores, ids.to_numpy())
 
 
@@ -218,7 +204,7 @@ def positive(text: str) -> int:
 
 def file_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", help="user, item, rating on each line")
-    parser.add_argument("--sep", default=",", help=r"the separator, such as ';', '::' or '\t'")
+    parser.add_argument("--sep", help=SEP_HELP)
     parser.add_argument("--header", action="store_true", help="the first line names the columns")
     parser.add_argument(
         "--columns", nargs=3, metavar=("USER", "ITEM", "RATING"), help="names, or numbers from 1"
@@ -230,17 +216,9 @@ def load_ratings(options: argparse.Namespace) -> Ratings:
     if options.file is None:
         print("No ratings file was given, so these ratings are generated.")
         return generate_ratings()
-    try:
-        given = options.file, options.sep, options.header, options.encoding
-        if options.columns:
-            return to_ratings(read_columns(*given, options.columns))
-        return read_ratings(*given)
-    except UnicodeError as error:
-        sys.exit(f"{options.file} is not {options.encoding}; name its --encoding ({error})")
-    except pd.errors.ParserError as error:
-        sys.exit(f"{options.file} does not split into columns at --sep {options.sep!r} ({error})")
-    except (OSError, LookupError, ValueError) as error:
-        sys.exit(f"cannot use {options.file}: {error}")
+    with exit_if_unusable(options.file, options.encoding):
+        given = options.file, options.sep, options.header, options.encoding, options.columns
+        return to_ratings(read_columns(*given))
 
 
 def main() -> None:

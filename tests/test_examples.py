@@ -17,69 +17,87 @@ def run(name, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=250)
 
 
-def rmse(*arguments):
-    """(the model's, the mean's)"""
-    done = run("recommend.py", *arguments)
-    assert done.returncode == 0, done.stderr
-    return tuple(map(float, re.search(r"RMSE (\S+), against (\S+)", done.stdout).groups()))
+def scores(output):
+    """The RMSE of the model, and of the mean."""
+    return tuple(map(float, re.search(r"RMSE (\S+), against (\S+)", output).groups()))
+
+
+@pytest.fixture
+def main(monkeypatch, capsys):
+    """Runs the example in this process, and returns what it printed."""
+
+    def main(*arguments):
+        monkeypatch.setattr(sys, "argv", ["recommend.py", *map(str, arguments)])
+        RECOMMEND["main"]()
+        return capsys.readouterr().out
+
+    return main
+
+
+@pytest.fixture
+def recommend(main, tmp_path):
+    """Runs it on a file of this text, and returns its lines about the model."""
+
+    def recommend(text, *arguments):
+        (path := tmp_path / "ratings").write_bytes(text.encode() if type(text) is str else text)
+        return [line for line in main(path, *arguments).splitlines()[:-1] if "served" not in line]
+
+    return recommend
 
 
 def test_the_demo_learns_generated_ratings_and_says_so(tmp_path):
     done = run("recommend.py", "--epochs", "3", "--plot", tmp_path / "curve.png")
     assert "generated" in done.stdout
-    model, mean = map(float, re.search(r"RMSE (\S+), against (\S+)", done.stdout).groups())
+    model, mean = scores(done.stdout)
     assert model < 0.7 * mean
     assert float(re.search(r"as qint8: (\S+)", done.stdout)[1]) == pytest.approx(model, abs=0.002)
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_real_ratings_are_learned_in_half_precision_too():
-    arguments = outside_data("movietweetings/ratings_100K.dat"), "--sep", "::"
-    single, mean = rmse(*arguments)
+def test_real_ratings_are_learned_in_half_precision_too(main):
+    path = outside_data("movietweetings/ratings_100K.dat")
+    single, mean = scores(main(path))
     assert (single <= 1.60, mean) == (True, 1.898)
     for dtype in "float16", "bfloat16":
-        assert rmse(*arguments, "--dtype", dtype)[0] == pytest.approx(single, abs=0.01)
+        assert scores(main(path, "--dtype", dtype))[0] == pytest.approx(single, abs=0.01)
 
 
-def test_a_file_as_people_save_it_gives_the_same_result(tmp_path):
-    rng = np.random.default_rng(0)
-    lines = [
-        (u, ["NA", "Amélie", "007"][i], 1 + i + u % 3) for u, i in rng.integers(0, 3, (200, 2))
-    ]
-    (tmp_path / "clean").write_text("".join(f"{u},{i},{r}\n" for u, i, r in lines), "utf-8")
-    messy = "".join(f'{u} ;"{i}"; {r}.0;1365029107\r\n;;\r\n' for u, i, r in lines)
-    (tmp_path / "messy").write_text("user;item;rating;time\r\n\r\n" + messy, "utf-8-sig")
-    assert rmse(tmp_path / "messy", "--sep", ";", "--header") == rmse(tmp_path / "clean")
+def test_a_file_as_people_save_it_gives_the_same_result(recommend):
+    draws = np.random.default_rng(0).integers(0, 3, (200, 2))
+    lines = [(u, ["NA", "Amélie P", "007"][i], 1 + i + u / 2) for u, i in draws]
+    clean = "".join(f"{u},{i},{r}\n" for u, i, r in lines)
+    expected = recommend(clean)
+    messy = "".join(f'{u} ;"{i}"; {r}0;1365029107\r\n;;\r\n' for u, i, r in lines)
+    assert recommend("\ufeffuser;item;rating;time\r\n\r\n" + messy, "--header") == expected
+    for text in [
+        clean.replace(",", "\t"),
+        clean.replace(",", "::"),
+        clean.replace(",", ";").replace(".", ","),
+        clean.replace("é", "e\N{COMBINING ACUTE ACCENT}", 20),
+        clean.replace(" ", "\N{NO-BREAK SPACE}", 20),
+        clean.replace("2", "\N{FULLWIDTH DIGIT TWO}", 20),
+    ]:
+        assert recommend(text) == expected, text[:50]
+    assert recommend(clean.replace(",", "|"), "--sep", "|") == expected
 
 
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"user,item,rating\n1,2,3\n", "line 1 .*--header"),
-        (b"1,2,3\n\n1,,3\n", "line 3 "),
-        (b"1;2;3\n" * 20, "--sep"),
+        ("user,item,rating\n1,2,3\n", "line 1 .*--header"),
+        ("1,2,3\n\n1,,3\n", "line 3 "),
+        ("1;2;3\n1;2;1,234\n", "line 2 has the rating '1,234'"),
+        ("1|2|3\n" * 20, "--sep"),
+        ("Ratings\n" + "1,2,3\n" * 20, "title"),
+        ("Ratings,,\n" + "1,2,3\n" * 20, "title"),
+        ("", "is empty"),
         ("1,é,3\n".encode("cp1252") * 20, "--encoding"),
     ],
+    ids=lambda value: value[:12],
 )
-def test_a_file_that_cannot_be_used_gets_the_cause(tmp_path, data, message):
-    (tmp_path / "ratings").write_bytes(data)
-    done = run("recommend.py", tmp_path / "ratings")
-    assert done.returncode == 1
-    assert re.search(message, done.stderr)
-    assert "Traceback" not in done.stderr
-
-
-@pytest.fixture
-def recommend(monkeypatch, capsys, tmp_path):
-    """Runs the example on a file of this text, and returns its lines about the model."""
-
-    def recommend(text, *arguments):
-        (path := tmp_path / "ratings").write_text(text)
-        monkeypatch.setattr(sys, "argv", ["recommend.py", str(path), *map(str, arguments)])
-        RECOMMEND["main"]()
-        return [line for line in capsys.readouterr().out.splitlines()[:-1] if "served" not in line]
-
-    return recommend
+def test_a_file_that_cannot_be_used_gets_the_cause(recommend, data, message):
+    with pytest.raises(SystemExit, match=message):
+        recommend(data)
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
-import re
-
 import pytest
 
-from tests.test_examples import rmse, run
+from tests.test_examples import run, scores
 
 
 def test_two_trainers_on_two_shards_learn_what_one_process_does(cluster, monkeypatch):
@@ -10,6 +8,7 @@ def test_two_trainers_on_two_shards_learn_what_one_process_does(cluster, monkeyp
     done = run("sharded.py", "--epochs", "2")
     assert done.returncode == 0, done.stderr
     assert "on 2 shards" in done.stdout
-    model, mean = map(float, re.search(r"RMSE (\S+), against (\S+)", done.stdout).groups())
-    assert (model, mean) == pytest.approx(rmse("--epochs", "2"), abs=0.002)
+    model, mean = scores(done.stdout)
+    alone = scores(run("recommend.py", "--epochs", "2").stdout)
+    assert (model, mean) == pytest.approx(alone, abs=0.002)
     assert model < 0.8 * mean

@@ -47,7 +47,7 @@ def test_a_file_as_people_save_it_gives_the_same_result(run, tmp_path):
     messy = "".join(f'{u} ;"{c}"; {bool(y)};\r\n;;;\r\n' for y, u, c in lines)
     (tmp_path / "messy").write_text("price;city;clicked;\r\n\r\n" + messy, "utf-8-sig")
     output = run(tmp_path / "clean", "--no-header", "--epochs", 20)
-    assert run(tmp_path / "messy", "--sep", ";", "--label", "clicked", "--epochs", 20) == output
+    assert run(tmp_path / "messy", "--label", "clicked", "--epochs", 20) == output
     assert re.search("sparsetable +AUC 1.0000 .* 8 rows", output)  # a blank is not "NA"
 
 
@@ -57,6 +57,7 @@ def test_row_names_and_any_spelling_of_the_label_change_nothing(run, tmp_path):
     header, lines = frame.to_csv().split("\n", 1)
     files = {
         "pandas": frame.to_csv(),
+        "tabs": frame.to_csv(sep="\t"),
         "floats": frame.astype(float).to_csv(index=False),
         "R": f"{header[1:]}\n{lines}",
         "trailing": header[1:]
@@ -108,8 +109,11 @@ def test_the_values_of_a_list_have_a_row_each(run, tmp_path):
         (b"y,a\n1,x\n\n2,x\n", "line 4 has the label '2'"),
         (b"a,y\nx,1\n", "--label"),
         (b"1,x\n0,x\n", "--no-header"),
-        (b"y;a\n1;x\n", "--sep"),
-        (b"A title\ny,a\n1,x\n", "from its first line on"),
+        (b"y|a\n1|x\n", "--sep"),
+        (b"y,a\n", "no samples"),
+        (b"A title\ny,a\n1,x\n", "title above"),
+        (b"A title,\ny,a\n1,x\n", "title above"),
+        (b"Clicks, May\n\ny,a,b,c\n1,x,x,x\n", "title above"),
         (b"y,a\n" + b"1,x\n" * 9, "both labels"),
         ("y,a\n1,é\n".encode("cp1252"), "--encoding"),
     ],
