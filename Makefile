@@ -6,15 +6,19 @@ HEADERS := $(shell find sparsetable -name '*.h')
 DEV := .venv/dev.installed
 ASV := .venv/asv.machine
 
-.PHONY: demo test lint sanitize portable gpu-check gpu-sanitize wheel-check soak hosts scoreboard \
-	bench bench-check bench-compare bench-history clean
+.PHONY: demo test test-slow lint sanitize portable gpu-check gpu-sanitize wheel-check soak hosts \
+	scoreboard bench bench-check bench-compare bench-history clean
 .PRECIOUS: .venv/%.installed
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/recommend.py $(ARGS)
 
-test: $(DEV)
-	$(BIN)/python -m pytest $(ARGS)
+# Each test is in one of these two; see tests/suites.py.
+test: .venv/test.installed
+	$(BIN)/python -m pytest --suite quick $(ARGS)
+
+test-slow: .venv/torchrec
+	$(BIN)/python -m pytest --suite slow $(ARGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -83,8 +87,13 @@ clean:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/%.installed: pyproject.toml setup.py $(CYTHON) $(HEADERS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+.venv/built: pyproject.toml setup.py $(CYTHON) $(HEADERS) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+# By name, pip finds the package installed and adds the extra. By path, it would compile it again.
+.venv/%.installed: .venv/built
+	$(BIN)/python -m pip install --quiet 'sparsetable[$*]'
 	touch $@
 
 # TorchRec asks for the GPU build of FBGEMM, which would replace the one that is measured.

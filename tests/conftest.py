@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 import sparsetable as st
 
+pytest_plugins = ["pytester", "tests.suites"]
+
 settings.register_profile(
     "seeded",
     derandomize=True,

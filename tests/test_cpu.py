@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -286,6 +287,11 @@ def test_a_bad_thread_count_is_refused(count, error):
         st.set_num_threads(count)
 
 
+@cache
+def threads_when_unbound(code):
+    return run_python(code, OMP_NUM_THREADS="2")
+
+
 @pytest.mark.skipif(not OPENMP or sys.platform != "linux", reason="needs OpenMP on Linux")
 @pytest.mark.parametrize("first", ["numpy", "torch"])
 @pytest.mark.parametrize(
@@ -293,7 +299,7 @@ def test_a_bad_thread_count_is_refused(count, error):
 )
 def test_binding_threads_to_cores_does_not_lower_their_number(binding, first):
     code = f"import {first}, sparsetable as st; print(st.get_num_threads())"
-    if run_python(code, OMP_NUM_THREADS="2") != "2\n":
+    if threads_when_unbound(code) != "2\n":
         pytest.skip("needs two CPUs")
     assert run_python(code, OMP_NUM_THREADS="2", **binding) == "2\n"
 

@@ -6,6 +6,7 @@ import pytest
 
 from docs import build_api
 from tests.helpers import ROOT
+from tests.suites import as_program
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -25,7 +26,7 @@ def anchors_of(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [as_program(p, code_of(p)) for p in PAGES if code_of(p)])
 def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -42,6 +43,7 @@ def test_the_links_lead_somewhere(page):
         assert not anchor or anchor in anchors_of(target), f"{name}#{anchor}"
 
 
+@pytest.mark.slow
 def test_every_public_name_has_a_docstring():
     pytest.importorskip("torch"), pytest.importorskip("ray")
     lacking = []
@@ -56,6 +58,7 @@ def test_every_public_name_has_a_docstring():
     assert lacking == []
 
 
+@pytest.mark.slow
 def test_the_api_reference_is_up_to_date():
     pytest.importorskip("torch"), pytest.importorskip("ray")
     assert build_api.PAGE.read_text("utf-8") == build_api.page(), "run python -m docs.build_api"

@@ -54,6 +54,7 @@ def test_the_demo_learns_generated_ratings_and_says_so(tmp_path):
     assert (tmp_path / "curve.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_real_ratings_are_learned_in_half_precision_too(main):
     path = outside_data("movietweetings/ratings_100K.dat")
     single, mean = scores(main(path))
@@ -154,6 +155,7 @@ def test_training_ends_at_its_best_epoch_whatever_the_held_out_ratings_are(recom
     assert train(20)[:-1] == choice
 
 
+@pytest.mark.slow
 def test_the_two_tower_model_is_served_as_it_was_trained(tmp_path):
     for name in "torch", "faiss", "onnxruntime", "onnxscript":
         pytest.importorskip(name)
@@ -172,6 +174,7 @@ def test_the_two_tower_model_is_served_as_it_was_trained(tmp_path):
     assert (tmp_path / "out" / "user_tower.onnx").exists()
 
 
+@pytest.mark.slow
 def test_the_online_trainer_resumes_and_the_server_follows():
     done = run("online.py", "--steps", "400")
     assert done.returncode == 0, done.stderr

@@ -219,6 +219,7 @@ def test_every_conversion_shows_progress(monkeypatch):
         assert f"ing {line.split()[1]}:" in terminal.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.measures_memory
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_a_conversion_holds_a_small_part_of_the_table(tmp_path):

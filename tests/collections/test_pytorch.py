@@ -235,6 +235,7 @@ def test_it_serves_a_saved_collection_in_any_dtype(tmp_path):
     assert not served.tables.refresh()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weighted", [False, True])
 def test_it_equals_torchrec_on_its_own_input(weighted):
     torchrec = pytest.importorskip("torchrec")

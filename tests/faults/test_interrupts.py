@@ -14,11 +14,13 @@ import sparsetable as st
 from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.saving import Lineage, Saving
 from tests.faults.scenes import SCENES, Stage, without_fsync
+from tests.suites import slow_if
 
 # These only read and convert, so a signal in them is like one at their call.
 PURE = {"manifest", "npy", "_checks", "config", "_arrays", "optim", "init"}
 WATCHED = {str(path) for path in Path(st.__file__).parent.rglob("*.py") if path.stem not in PURE}
 WATCHED.add(contextlib.__file__)
+ON_DISK = {"save", "refresh", "spilled update"}  # which take seconds
 
 
 class Send:
@@ -56,7 +58,7 @@ def traced(job, target=None):
 @pytest.mark.filterwarnings(
     "ignore::ResourceWarning"
 )  # a file that was just opened, and is dropped
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("scene", [slow_if(name in ON_DISK, name) for name in SCENES])
 def test_an_interrupted_call_is_whole_or_absent(scene, tmp_path):
     with without_fsync():
         stage, outcomes = Stage(tmp_path, 24, scene), set()

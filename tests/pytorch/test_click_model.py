@@ -22,6 +22,7 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_generated_clicks_are_learned_better_than_by_hashing_in_equal_memory(run):
     output = run()
     assert "generated" in output

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.suites import as_program
+
 PROGRAMS = sorted((Path(__file__).parent / "manual").glob("*.py.txt"))
 
 
@@ -15,7 +17,7 @@ def test_no_program_is_missing():
     assert len(PROGRAMS) == 11
 
 
-@pytest.mark.parametrize("program", PROGRAMS, ids=lambda path: path.name.partition(".")[0])
+@pytest.mark.parametrize("program", [as_program(p, p.read_text("utf-8")) for p in PROGRAMS])
 def test_the_program_runs(program, tmp_path):
     (tmp_path / "page.py").write_bytes(program.read_bytes())
     # Shards start a cluster of their own, and write no token to the home.

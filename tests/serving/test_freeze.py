@@ -199,6 +199,7 @@ SERVERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("server", SERVERS)
 def test_it_serves_any_batch_in_a_process_without_sparsetable(server, tmp_path):
     model, path = Model().eval(), str(tmp_path / "model.pt2")
