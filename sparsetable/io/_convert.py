@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -73,9 +74,14 @@ def convert(source: PathLike, target: PathLike, options: Options) -> Rows:
     with ExitStack() as stack:
         paths = [os.path.join(source, name) for name in parts] or [os.fspath(source)]
         file = stack.enter_context(files.reading(paths[0]))
-        if file.read(4) == _parquet.MAGIC or _parquet.has_suffix(paths[0]):
+        if (start := file.read(4)) == _parquet.MAGIC or _parquet.has_suffix(paths[0]):
             _refuse(options, "table", source="Parquet")
             (section, height), is_summed = _parquet.scan(paths, options.key, options.value), False
+        elif start and b"\0" not in start and start.removeprefix(BOM_UTF8).isascii():
+            raise ValueError(
+                f"{files.shown(source)} is not a checkpoint, Parquet or Paddle's file. If it is "
+                "CSV or other text, write it as Parquet first, as with pandas' to_parquet."
+            )
         else:
             (section, height), is_summed = paddle.scan(file, source), True
             _refuse(options, "table", "key", "value", source="Paddle's file")

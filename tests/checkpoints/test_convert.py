@@ -197,6 +197,12 @@ def test_repeated_keys_are_summed_from_paddle_and_replaced_from_parquet(run, mon
     assert as_dict(st.load("b")) == EXPECTED
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_text_is_not_taken_for_paddles_file(run, tmp_path, encoding):
+    (tmp_path / "rows.csv").write_text("key,value\n1,0.5\n", encoding)
+    assert "write it as Parquet" in run("convert", tmp_path / "rows.csv", "table", status=1)
+
+
 def test_every_source_and_target_may_be_a_url(run, s3):
     url = new_url("s3")
     table = chain(f"{url}/a")
