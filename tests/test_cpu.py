@@ -157,6 +157,7 @@ def test_nbytes_is_near_the_resident_size_and_growth_has_no_peak():
     assert peak <= 1.15 * resident
 
 
+@pytest.mark.slow
 @measures_memory
 def test_a_table_is_unchanged_and_usable_after_a_memory_error():
     failures = run_python("""
@@ -337,9 +338,15 @@ def every_kernel():
     return digest.hexdigest()
 
 
+@pytest.fixture(scope="module")
+def on_a_usual_stack():
+    return every_kernel()
+
+
+@pytest.mark.slow
 @pytest.mark.measures_memory  # sanitizers make stack frames larger
 @pytest.mark.parametrize("name", runtime.usable_instruction_sets())
-def test_every_kernel_runs_on_a_stack_of_128_kib(name):
+def test_every_kernel_runs_on_a_stack_of_128_kib(on_a_usual_stack, name):
     code = """
         import threading
         from tests.test_cpu import every_kernel, st
@@ -353,4 +360,4 @@ def test_every_kernel_runs_on_a_stack_of_128_kib(name):
         threading.Thread(target=main).start()
     """
     printed = run_python(code, OMP_STACKSIZE="128K", SPARSETABLE_ISA=name)
-    assert printed.split() == [every_kernel()] * 2
+    assert printed.split() == [on_a_usual_stack] * 2

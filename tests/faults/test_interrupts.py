@@ -20,7 +20,7 @@ from tests.suites import slow_if
 PURE = {"manifest", "npy", "_checks", "config", "_arrays", "optim", "init"}
 WATCHED = {str(path) for path in Path(st.__file__).parent.rglob("*.py") if path.stem not in PURE}
 WATCHED.add(contextlib.__file__)
-ON_DISK = {"save", "refresh", "spilled update"}  # which take seconds
+ON_DISK = {"save", "refresh", "refresh in full", "spilled update"}  # which take seconds
 
 
 class Send:

@@ -108,6 +108,7 @@ def test_every_observer_of_a_step_is_noticed(observe):
     assert not _private.is_observed(optimizer)
 
 
+@pytest.mark.slow
 def test_importing_changes_none_of_torchs_settings():
     code = """
         import torch._dynamo

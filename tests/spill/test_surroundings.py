@@ -161,6 +161,7 @@ def test_a_shard_is_read_while_it_saves(spill, tmp_path, monkeypatch):
     assert everything(st.load(tmp_path)) == everything(twin)
 
 
+@pytest.mark.slow
 @pytest.mark.measures_memory
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's peak memory")
 def test_nothing_needs_the_whole_table_in_memory(spill, tmp_path):
