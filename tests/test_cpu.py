@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 
 import numpy as np
 import pytest
@@ -156,6 +157,7 @@ def test_nbytes_is_near_the_resident_size_and_growth_has_no_peak():
     assert peak <= 1.15 * resident
 
 
+@pytest.mark.slow
 @measures_memory
 def test_a_table_is_unchanged_and_usable_after_a_memory_error():
     failures = run_python("""
@@ -286,6 +288,11 @@ def test_a_bad_thread_count_is_refused(count, error):
         st.set_num_threads(count)
 
 
+@cache
+def threads_when_unbound(code):
+    return run_python(code, OMP_NUM_THREADS="2")
+
+
 @pytest.mark.skipif(not OPENMP or sys.platform != "linux", reason="needs OpenMP on Linux")
 @pytest.mark.parametrize("first", ["numpy", "torch"])
 @pytest.mark.parametrize(
@@ -293,7 +300,7 @@ def test_a_bad_thread_count_is_refused(count, error):
 )
 def test_binding_threads_to_cores_does_not_lower_their_number(binding, first):
     code = f"import {first}, sparsetable as st; print(st.get_num_threads())"
-    if run_python(code, OMP_NUM_THREADS="2") != "2\n":
+    if threads_when_unbound(code) != "2\n":
         pytest.skip("needs two CPUs")
     assert run_python(code, OMP_NUM_THREADS="2", **binding) == "2\n"
 
@@ -331,9 +338,15 @@ def every_kernel():
     return digest.hexdigest()
 
 
+@pytest.fixture(scope="module")
+def on_a_usual_stack():
+    return every_kernel()
+
+
+@pytest.mark.slow
 @pytest.mark.measures_memory  # sanitizers make stack frames larger
 @pytest.mark.parametrize("name", runtime.usable_instruction_sets())
-def test_every_kernel_runs_on_a_stack_of_128_kib(name):
+def test_every_kernel_runs_on_a_stack_of_128_kib(on_a_usual_stack, name):
     code = """
         import threading
         from tests.test_cpu import every_kernel, st
@@ -347,4 +360,4 @@ def test_every_kernel_runs_on_a_stack_of_128_kib(name):
         threading.Thread(target=main).start()
     """
     printed = run_python(code, OMP_STACKSIZE="128K", SPARSETABLE_ISA=name)
-    assert printed.split() == [every_kernel()] * 2
+    assert printed.split() == [on_a_usual_stack] * 2
