@@ -80,6 +80,8 @@ def _as_array(device: Device, values: Any, name: str) -> Array:
 
 def as_tensor(array: Any, name: str) -> tuple[Device, Array]:
     """An array of rows, of a dtype that tables hold, on the device that it is on."""
+    if type(array) is np.ndarray and array.ndim and array.dtype in _NATIVE:
+        return CPU, array
     if isinstance(array, LISTS) and extent(shape := shape_of(name, array)) > MAX_BATCH:
         raise ValueError(f"{name} has shape {shape}, which is too much for lists; pass an array")
     device = device_of(array)

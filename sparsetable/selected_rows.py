@@ -12,7 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sparsetable import _reads
-from sparsetable._arrays import as_rows, as_tensor, cast, check_indices, is_plain, scalar_or_array
+from sparsetable._arrays import (
+    as_dtype,
+    as_rows,
+    as_tensor,
+    cast,
+    check_indices,
+    is_plain,
+    scalar_or_array,
+)
 from sparsetable._backend.config import TableConfig
 from sparsetable._backend.interface import copy_of
 from sparsetable._backend.local import LocalBackend
@@ -126,13 +134,21 @@ class SelectedRows:
     def __copy__(self) -> SelectedRows:
         return self.to(self.device)
 
+    def like(self, rows: Array, flat: Array) -> SelectedRows:
+        """Some of these `rows` with other values, rounded back if widened. :meta private:"""
+        old, result = self.value, object.__new__(SelectedRows)  # which is spared the checks
+        dtype = old.dtype if flat.dtype == widened(old.dtype) else as_dtype(flat.dtype)
+        value = flat.astype(dtype, copy=False).reshape(len(rows), *old.shape[1:])
+        vars(result).update(vars(self), _contents=_Contents((_read_only(rows), value)))
+        return result
+
     # ---- As a matrix
 
     @on_its_device
     def merge(self) -> SelectedRows:
         """The same matrix with sorted, distinct rows."""
         sums = summed(self, sort=True)
-        return like(self, sums.keys, sums.rows)
+        return self.like(sums.keys, sums.rows)
 
     @on_its_device
     def norm(self) -> float:
@@ -182,7 +198,7 @@ class SelectedRows:
         if not isinstance(factor, numbers.Complex):
             return NotImplemented
         flat = matrix(self.value).astype(widened(self.dtype), copy=False)
-        return like(self, self.rows, flat * factor)
+        return self.like(self.rows.copy(), flat * factor)
 
     __rmul__ = __mul__
 
@@ -213,7 +229,7 @@ class SelectedRows:
                 backend.store.share(rows, value, index)
                 return backend, (rows, value), None
             sums = summed(self)  # in the order of the index's slots
-            backend.store.share(sums.keys, like(self, sums.keys, sums.rows).value, index)
+            backend.store.share(sums.keys, self.like(sums.keys, sums.rows).value, index)
         # The table's sums would go stale if the terms could still be changed.
         return backend, (rows, _read_only(value.copy())), self._device.xp.flatnonzero(is_first)
 
@@ -276,13 +292,6 @@ def summed(x: SelectedRows, sort: bool = False, dtype: np.dtype[Any] | None = No
     if dtype is not None and rows.dtype.kind in "iu":  # in which they may not wrap around
         rows = cast(device, rows, widened(dtype), "value")
     return device.reduce_by_key(Gradient(x.rows, rows), sort)
-
-
-def like(x: SelectedRows, rows: Array, flat: Array) -> SelectedRows:
-    """Other rows of the shape and height of `x`, rounded back if they were widened."""
-    dtype = x.dtype if flat.dtype == widened(x.dtype) else flat.dtype
-    value = flat.astype(dtype, copy=False).reshape(len(rows), *x.value.shape[1:])
-    return SelectedRows(rows, value, x.height)
 
 
 def euclidean_norm(device: Device, array: Array) -> float:

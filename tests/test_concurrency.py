@@ -64,6 +64,20 @@ def test_readers_see_whole_steps_and_starve_no_writer():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_writers_to_a_bounded_table_lose_none_of_its_counts():
+    table = st.EmbeddingTable(4, max_rows=100_000, evict="lfu")
+
+    def write(first):
+        for start in range(first, first + 40_000, 50):
+            table.insert(np.arange(start, start + 50))
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(write, range(0, 160_000, 40_000)))
+    counters = table._backend.counters
+    assert counters.writes == counters.admitted == len(table) + counters.evicted == 160_000
+    assert len(table) <= 100_000
+
+
 def test_a_child_forked_during_training_has_a_whole_table():
     table = counter()
     with in_background(lambda: table.update(KEYS, -ONES), lambda: table.lookup(KEYS), table.keys):

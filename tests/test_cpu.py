@@ -108,6 +108,53 @@ def test_a_scatter_of_any_width_keeps_the_last(threads, width):
     assert (dst == positions[-1000:, None]).all()
 
 
+@pytest.mark.parametrize("width", [1, 3, 4, 8, 16, 32, 48, 64, 100, 528])
+@pytest.mark.parametrize("distinct", [10, 3000, 2**40])
+def test_a_step_of_any_width_has_the_bits_of_numpys(threads, width, distinct):
+    threads(3)
+    rng = np.random.default_rng(width)
+    keys = rng.integers(0, distinct, 4000)
+    grad = rng.standard_normal((len(keys), width), np.float32)
+    unique, inverse = np.unique(keys, return_inverse=True)
+    rows = rng.standard_normal((len(unique), width), np.float32)
+    grad[::7], rows[::3] = -0.0, -0.0  # a sum that starts from zero loses that sign
+    np.add.at(sums := np.zeros_like(rows), inverse, grad)
+    table = st.EmbeddingTable(width, optimizer=st.optim.SGD(0.5))
+    table.set(unique, rows)
+    table.update(keys, grad)
+    assert table[unique].tobytes() == (rows - np.float32(0.5) * sums).tobytes()
+    assert np.array_equal(table.usage(unique)[1], 1 + np.bincount(inverse))
+    dense = st.ops.add_to_dense(st.SelectedRows(inverse, grad), rows.copy())
+    assert dense.tobytes() == (rows + sums).tobytes()
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize("length", [1, 5, 3000])
+def test_narrow_rows_are_pooled_in_order(width, length):
+    table, keys = st.EmbeddingTable(width), np.arange(6000).reshape(-1, length) % 777
+    table.insert(keys[:, ::2])
+    sums = table.lookup(keys).cumsum(axis=1)[:, -1]
+    assert np.array_equal(table.pool(keys), sums)
+    assert np.array_equal(table.pool(keys, mode="mean"), sums / np.float32(length))
+
+
+@pytest.mark.parametrize("rows", [0, 5, 40_000])
+def test_a_gradient_is_measured_as_it_is_copied(threads, rows):
+    threads(3)
+    wide = np.random.default_rng(0).standard_normal((rows, 24), np.float32)
+    for given in wide, wide[:, 3:9], wide[::-1, ::2], np.broadcast_to(wide[-1:], wide.shape):
+        copy, largest = runtime.kernels.copy_and_largest(given)
+        assert np.array_equal(copy, given) and not np.shares_memory(copy, wide)
+        assert largest == np.abs(given).max(initial=0)
+
+
+def test_add_to_dense_reads_values_that_are_in_the_target_first():
+    dense = np.arange(12.0).reshape(6, 2)
+    expected = dense + dense[::-1]
+    st.ops.add_to_dense(st.SelectedRows(np.arange(6), dense[::-1]), dense)
+    assert np.array_equal(dense, expected)
+
+
 def test_churn_leaves_nothing_behind():
     table = st.SparseTable(1)
     table[np.arange(-5, 0)] = 0

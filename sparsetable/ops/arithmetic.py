@@ -11,7 +11,7 @@ from sparsetable._store import CPU, get_device, on_its_device
 from sparsetable._store.base import Array, matrix, widened
 from sparsetable._store.cpu.runtime import kernels
 from sparsetable.ops.dense import take
-from sparsetable.selected_rows import SelectedRows, euclidean_norm, joined, like, summed
+from sparsetable.selected_rows import SelectedRows, euclidean_norm, joined, summed
 
 
 def merge_add(*xs: SelectedRows) -> SelectedRows:
@@ -24,7 +24,7 @@ def merge_average(*xs: SelectedRows) -> SelectedRows:
     """`merge_add`, divided by the number of inputs. Integers become float64."""
     total = joined(xs)
     sums = summed(total, sort=True, dtype=np.dtype(np.float64))
-    return like(total, sums.keys, sums.rows / len(xs))
+    return total.like(sums.keys, sums.rows / len(xs))
 
 
 @on_its_device
@@ -61,4 +61,4 @@ def clip_by_norm(x: SelectedRows, max_norm: float) -> SelectedRows:
     norm = euclidean_norm(get_device(x.device), sums.rows)
     if not math.isfinite(norm):
         raise FloatingPointError(f"the norm of x is {norm}, so it cannot be clipped")
-    return like(x, sums.keys, sums.rows * (max_norm / norm) if norm > max_norm else sums.rows)
+    return x.like(sums.keys, sums.rows * (max_norm / norm) if norm > max_norm else sums.rows)

@@ -90,7 +90,7 @@ def take(device: Device, array: Array, index: Array) -> Array:
     if not (is_plain(array) or _has_whole_rows(array)):
         return array[index]  # the kernel would first copy all of it
     rows = device.copy_rows(matrix(array), index, None, gather=True)
-    return rows.reshape(len(index), *array.shape[1:])
+    return rows if array.ndim == 2 else rows.reshape(len(index), *array.shape[1:])
 
 
 def _has_whole_rows(array: Array) -> bool:

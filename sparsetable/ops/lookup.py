@@ -12,6 +12,8 @@ from sparsetable.ops.dense import take
 from sparsetable.selected_rows import SelectedRows
 from sparsetable.table import SparseTable
 
+_TABLES = (SelectedRows, SparseTable)
+
 
 @on_its_device
 def extract_rows(x: SelectedRows | SparseTable) -> Array:
@@ -28,7 +30,7 @@ class _Lookup:
 
     def __init__(self, w: Any, ids: Any, padding_idx: int | None) -> None:
         self.height = w.height if isinstance(w, SelectedRows) else None
-        self.table = w._backend if isinstance(w, SelectedRows | SparseTable) else None
+        self.table = w._backend if isinstance(w, _TABLES) else None
         if self.table is not None:
             self.device, layout = self.table.device, self.table.config.layout
             self.row_shape, self.dtype = layout.shape, layout.read_dtype

@@ -110,9 +110,11 @@ cdef int threads_for(Py_ssize_t work) noexcept nogil:
 
 cdef void judge_team(int threads, double saved, double now) noexcept nogil:
     global credit, team_limit, limited_until
+    cdef double pause
     credit = min(credit + saved, MOST_CREDIT)
     if credit < 0:
-        limited_until = max(limited_until, now) + min(PAUSE * (FIRST_CREDIT - credit), LONGEST_PAUSE)
+        pause = min(PAUSE * (FIRST_CREDIT - credit), LONGEST_PAUSE)
+        limited_until = max(limited_until, now) + pause
         credit, team_limit = FIRST_CREDIT, threads // 2
 
 

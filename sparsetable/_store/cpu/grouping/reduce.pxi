@@ -141,7 +141,7 @@ def reduce_by_key(
 
 
 def add_by_key(cnp.ndarray keys not None, cnp.ndarray rows not None, cnp.ndarray target not None):
-    """target[key] += the sum of that key's rows. Both are float32 or float64, and do not overlap."""
+    """target[key] += the sum of that key's rows. Both are float32 or float64, and apart."""
     cdef Reduce job
     rows = as_matrix(rows)
     job.terms, job.rows, job.height = terms_of(rows, None), matrix_of(target), len(target)
