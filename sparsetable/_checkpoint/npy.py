@@ -1,9 +1,9 @@
 """One column as a .npy file, written and read in chunks under a checksum."""
 
 import struct
-import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,17 @@ import xxhash
 from numpy.typing import NDArray
 
 from sparsetable._arrays import bytes_of
-from sparsetable._checkpoint.folder import Folder
+from sparsetable._checkpoint.folder import Folder, LocalFolder
 from sparsetable._checkpoint.manifest import Entry, damaged
+from sparsetable._checkpoint.overlap import Behind, pipeline
 from sparsetable._checkpoint.progress import Advance
 from sparsetable._store.base import Column, row_bytes
+from sparsetable._store.cpu.runtime import get_num_threads
 from sparsetable._store.signals import handle_signals
 
 # Written whole and aligned, a block can be one huge page of the kernel's cache, and of a mapping.
 _BLOCK = 2 << 20
+_WAITING = 4  # blocks of a file, so that most of one chunk is written while the next is read
 
 
 def _header(column: Column, rows: int) -> bytes:
@@ -30,34 +33,52 @@ def _header(column: Column, rows: int) -> bytes:
 
 
 class Writer(AbstractContextManager["Writer"]):
+    """It copies the rows into blocks, which a thread writes while the caller gets the next rows."""
+
     def __init__(self, folder: Folder, name: str, column: Column, rows: int) -> None:
-        self._name, self._rows, self._size = name, rows, 0
-        self._hash, self._pending = xxhash.xxh3_64(), bytearray(_header(column, rows))
+        self._name, self._rows, self._size, self._hash = name, rows, 0, xxhash.xxh3_64()
+        # A URL's client may have one connection, over which the caller is reading.
+        is_threaded = isinstance(folder, LocalFolder) and get_num_threads() > 1
+        is_long = rows * row_bytes(column) > 2 * _BLOCK
+        self._block, self._spare = np.empty(_BLOCK, np.uint8), list[NDArray[Any]]()
+        self._append(memoryview(_header(column, rows)))
         self._file = folder.open(name, "x")
+        self._behind = Behind(_WAITING if is_threaded and is_long else 0)
 
     def __exit__(self, *error: object) -> None:
-        self._file.__exit__(*error)
+        try:
+            self._behind.join()
+        finally:
+            self._file.__exit__(*error)
 
     def write(self, rows: NDArray[Any]) -> None:
-        data = bytes_of(np.ascontiguousarray(rows))
-        while len(self._pending) + len(data) >= _BLOCK:
-            room = _BLOCK - len(self._pending)
-            if self._pending:
-                self._pending += data[:room]
-            self._put(memoryview(self._pending) if self._pending else data[:room])
-            self._pending, data = bytearray(), data[room:]
-        self._pending += data
+        self._append(bytes_of(np.ascontiguousarray(rows)))
 
-    def _put(self, block: memoryview) -> None:
-        self._hash.update(block)
-        self._file.write(block)
-        if len(block) == _BLOCK:
-            self._file.start_sync(self._size, _BLOCK)
-        self._size += len(block)
+    def _append(self, data: memoryview) -> None:
+        while data:
+            at = self._size % _BLOCK
+            count = min(len(data), _BLOCK - at)
+            self._block[at : at + count] = data[:count]
+            self._size, data = self._size + count, data[count:]
+            if at + count == _BLOCK:
+                self._put(_BLOCK)
+
+    def _put(self, count: int) -> None:
+        self._hash.update(self._block[:count].data)
+        self._behind.submit(partial(self._store, self._block, count, self._size - count))
+        self._block = self._spare.pop() if self._spare else np.empty(_BLOCK, np.uint8)
         handle_signals()
 
+    def _store(self, block: NDArray[Any], count: int, at: int) -> None:
+        self._file.write(block[:count].data)
+        if count == _BLOCK:
+            self._file.start_sync(at, _BLOCK)
+        self._spare.append(block)
+
     def finish(self) -> Entry:
-        self._put(memoryview(self._pending))
+        self._put(self._size % _BLOCK)
+        self._behind.join()
+        self._behind.check()
         self._file.sync()
         return Entry(self._name, self._rows, self._size, self._hash.hexdigest())
 
@@ -111,7 +132,7 @@ class Reader(AbstractContextManager["Reader"]):
             self._hash.update(blocks[number])  # by the thread that has it in its cache
             advance(len(blocks[number]))
 
-        _pipeline(len(blocks), fetch, digest, min(threads, len(blocks) // 2))
+        pipeline(len(blocks), fetch, digest, min(threads, len(blocks) // 2))
         self._at, self._left = start + len(data), self._left - len(out)
         if not self._left:
             self._require_checksum(self._hash.hexdigest())
@@ -133,40 +154,3 @@ class Reader(AbstractContextManager["Reader"]):
         rows = np.frombuffer(memory, self._column.dtype, offset=len(self._header))
         shape = self._entry.rows, *self._column.shape
         return rows.reshape(shape), lambda: self._require_checksum(xxhash.xxh3_64_hexdigest(memory))
-
-
-def _pipeline(
-    count: int, first: Callable[[int], None], second: Callable[[int], None], threads: int
-) -> None:
-    """first(i), then second(i), for each i. Threads do the first side by side, the second in turn.
-
-    An executor would not do: it takes no work once the main thread has returned, or in `atexit`.
-    """
-    numbers, errors = iter(range(count)), list[BaseException]()
-    done = [threading.Event() for _ in range(count)] if threads > 1 else []
-
-    def work() -> None:
-        try:
-            for number in numbers:
-                first(number)
-                while done and number and not errors and not done[number - 1].wait(0.05):
-                    pass
-                if errors:
-                    return
-                second(number)
-                if done:
-                    done[number].set()
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
-    try:
-        with suppress(RuntimeError):  # the interpreter is ending, or has no more threads
-            for helper in helpers:
-                helper.start()
-        work()
-    finally:
-        for helper in filter(threading.Thread.is_alive, helpers):
-            helper.join()
-    if errors:
-        raise errors.pop(0)

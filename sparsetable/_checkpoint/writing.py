@@ -1,6 +1,7 @@
 """Writing a snapshot as one part of a save."""
 
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -9,15 +10,17 @@ import numpy as np
 from sparsetable._backend.config import Settings, TableConfig, to_settings
 from sparsetable._backend.conversion import converted
 from sparsetable._backend.snapshot import RepeatedKeyError, Section, Snapshot
+from sparsetable._checkpoint.folder import Folder
 from sparsetable._checkpoint.manifest import Entry, Manifest, Part, Piece
 from sparsetable._checkpoint.npy import Writer
 from sparsetable._checkpoint.progress import Advance, progress
 from sparsetable._checkpoint.saving import Order
 from sparsetable._store import CPU
-from sparsetable._store.base import Column, Layout, PackedIndex, PackingError, row_bytes
+from sparsetable._store.base import Chunk, Column, Layout, PackedIndex, PackingError, row_bytes
 
 KEYS = Column((), np.dtype(np.int64))
 BUCKETS = Column((64,), np.dtype(np.uint8))
+_INDEX_BYTES = 17  # about, for each row
 
 
 def stored_columns(columns: Mapping[str, Column], state: bool) -> dict[str, Column]:
@@ -42,60 +45,84 @@ def write_part(
     """Write and sync its files. `index` lets a full save of one part be mapped."""
     pieces = {}
     for name, section in converted(snapshot, order.dtype).sections.items():
-        is_indexed = index and name == "rows" and section.rows and not snapshot.is_delta
-        own = (section.index() or _new_index(section)) if is_indexed else None
+        is_indexed = index and name == "rows" and section.rows > 0 and not snapshot.is_delta
         if order.state or name == "rows":
-            pieces[name] = _write_piece(section, own, order, f"{order.prefix}{number}-{name}")
+            pieces[name] = _write_piece(
+                section, is_indexed, order, f"{order.prefix}{number}-{name}"
+            )
     return Part(pieces, notes)
 
 
-def _new_index(section: Section) -> PackedIndex:
+class _Files(ExitStack):
+    """They are synced last, so that the disk works on one while the next is being made."""
+
+    def __init__(self, folder: Folder, stem: str, advance: Advance) -> None:
+        super().__init__()
+        self.stem, self._folder, self._advance = stem, folder, advance
+        self._writers: dict[str, Writer] = {}
+
+    def writing(self, section: Section, columns: dict[str, Column]) -> Iterator[Chunk]:
+        """Yields each chunk that it has taken."""
+        if not section.rows:
+            return
+        for name, kind in columns.items():
+            writer = Writer(self._folder, f"{self.stem}-{name}.npy", kind, section.rows)
+            self._writers[name] = self.enter_context(writer)
+        for chunk in section.chunks(list(columns)):
+            for name in columns:
+                self._writers[name].write(CPU.asarray(chunk[name]))
+                self._advance(chunk[name].nbytes)
+            yield chunk
+
+    def write(self, section: Section, columns: dict[str, Column]) -> None:
+        deque(self.writing(section, columns), 0)
+
+    def finish(self) -> dict[str, Entry]:
+        return {name: writer.finish() for name, writer in self._writers.items()}
+
+
+def _write_piece(section: Section, is_indexed: bool, order: Order, stem: str) -> Piece:
+    columns, erased = stored_columns(section.columns, order.state), section.erased()
+    erasures = Section.of_arrays({"erased": KEYS}, {"erased": erased})
+    nbytes = section.rows * (sum(map(row_bytes, columns.values())) + _INDEX_BYTES * is_indexed)
+    index = section.index() if is_indexed else None
+    with (
+        progress(f"saving {order.folder.path.name}", nbytes + erased.nbytes) as advance,
+        _Files(order.folder, stem, advance) as files,
+    ):
+        if is_indexed and index is None:
+            index = _new_index(section.rows, files.writing(section, columns))
+        else:
+            files.write(section, columns)
+        files.write(erasures, erasures.columns)
+        settings = None if index is None else _write_index(section, index, files)
+        entries = files.finish()
+    return Piece(
+        section.rows if section.total is None else section.total,
+        {name: entry for name, entry in entries.items() if name in columns},
+        entries.get("erased"),
+        entries.get("index"),
+        settings,
+    )
+
+
+def _new_index(rows: int, chunks: Iterator[Chunk]) -> PackedIndex:
     """For rows that come from a store with another kind of index, or from several."""
     keys = CPU.new_store(Layout((0,), np.dtype(np.uint8)))
-    if not keys.load(Section({"keys": KEYS}, section.rows, section.chunks)):
+    if not keys.load(
+        Section({"keys": KEYS}, rows, lambda _: ({"keys": c["keys"]} for c in chunks))
+    ):
         raise RepeatedKeyError("rows")
     return keys.export_index()
 
 
-def _write_piece(section: Section, index: PackedIndex | None, order: Order, stem: str) -> Piece:
-    columns, erased = stored_columns(section.columns, order.state), section.erased()
-    erasures = Section.of_arrays({"erased": KEYS}, {"erased": erased})
-    nbytes = section.rows * sum(map(row_bytes, columns.values()))
-    nbytes += len(erased) * row_bytes(KEYS) + (index.buckets if index else 0) * row_bytes(BUCKETS)
-    with progress(f"saving {order.folder.path.name}", nbytes) as advance:
-        return Piece(
-            section.rows if section.total is None else section.total,
-            _write_files(section, columns, order, stem, advance),
-            _write_files(erasures, erasures.columns, order, stem, advance).get("erased"),
-            *(_write_index(section, index, order, stem, advance) if index else (None, None)),
-        )
-
-
-def _write_index(
-    rows: Section, index: PackedIndex, order: Order, stem: str, advance: Advance
-) -> tuple[Entry, dict[str, int]]:
+def _write_index(rows: Section, index: PackedIndex, files: _Files) -> dict[str, int]:
+    """Returns its settings."""
     columns = {"index": BUCKETS}
     buckets = Section(columns, index.buckets, lambda _: ({"index": p} for p in index.pieces))
     try:
-        return _write_files(buckets, columns, order, stem, advance)["index"], index.settings
+        files.write(buckets, columns)
     except PackingError:  # a new index has a fresh seed, and the commit sweeps this file away
-        return _write_index(rows, _new_index(rows), order, f"{stem}_again", advance)
-
-
-def _write_files(
-    section: Section, columns: dict[str, Column], order: Order, stem: str, advance: Advance
-) -> dict[str, Entry]:
-    if not section.rows:
-        return {}
-    with ExitStack() as stack:
-        writers = {
-            name: stack.enter_context(
-                Writer(order.folder, f"{stem}-{name}.npy", kind, section.rows)
-            )
-            for name, kind in columns.items()
-        }
-        for chunk in section.chunks(list(columns)):
-            for name, writer in writers.items():
-                writer.write(CPU.asarray(chunk[name]))
-                advance(chunk[name].nbytes)
-        return {name: writer.finish() for name, writer in writers.items()}
+        files.stem += "_again"
+        return _write_index(rows, _new_index(rows.rows, rows.chunks(["keys"])), files)
+    return index.settings

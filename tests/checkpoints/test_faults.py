@@ -7,12 +7,15 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import numpy as np
 import pytest
 
 import sparsetable as st
+from sparsetable._store.base import PackingError
+from sparsetable._store.cpu.store import CpuStore
 from tests.checkpoints.common import chain, everything, listed, names, trained
 from tests.helpers import ROOT, run_python, train
 
@@ -310,3 +313,48 @@ def test_a_delta_is_not_put_on_files_that_are_missing_or_cut(tmp_path, harm):
     harm(next(tmp_path.glob("*values.npy")))
     table.save(tmp_path, incremental=True)
     assert everything(st.load(tmp_path)) == everything(table)
+
+
+@pytest.fixture
+def long_table():
+    """Its values take more blocks than wait to be written."""
+    before, table = st.get_num_threads(), st.SparseTable(1000)
+    st.set_num_threads(2)
+    table.set(np.arange(5000), np.random.default_rng(0).random((5000, 1000), np.float32))
+    yield table
+    st.set_num_threads(before)
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_slow_disk_gets_every_block_in_order(long_table, has_threads, tmp_path, monkeypatch):
+    intercept(monkeypatch, lambda *_: time.sleep(0.005))
+    if not has_threads:
+        monkeypatch.setattr(threading.Thread, "start", lambda _: throw(RuntimeError()))
+    long_table.save(tmp_path)
+    assert np.array_equal(st.load(tmp_path).values(), long_table.values())
+
+
+@pytest.mark.parametrize("block", [0, 4, 9])
+def test_a_disk_that_fills_behind_the_saver_fails_the_save(
+    long_table, block, tmp_path, monkeypatch
+):
+    st.SparseTable(3).save(tmp_path)
+    before, threads = sorted(os.listdir(tmp_path)), threading.active_count()
+    fail = at_call(block, lambda: throw(OSError(errno.ENOSPC, "no space")))
+    intercept(monkeypatch, lambda name, given: name == "write" and len(given[1]) > 1e6 and fail())
+    with pytest.raises(OSError, match="no space"):
+        long_table.save(tmp_path, overwrite=True)
+    assert sorted(os.listdir(tmp_path)) == before and threading.active_count() <= threads
+    assert st.load(tmp_path).dim == 3
+
+
+def test_an_index_that_cannot_be_packed_is_made_anew(tmp_path, monkeypatch):
+    def export_index(store):
+        monkeypatch.undo()
+        return store.export_index()._replace(pieces=(throw(PackingError) for _ in range(1)))
+
+    table = trained()
+    monkeypatch.setattr(CpuStore, "export_index", export_index)
+    table.save(tmp_path)
+    assert sum("index" in name for name in os.listdir(tmp_path)) == 1
+    assert np.array_equal(st.load(tmp_path, mmap=True)[table.keys()], table.values())
