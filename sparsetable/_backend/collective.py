@@ -334,22 +334,39 @@ def fetch(
 
     Table i has keys[starts[i]:starts[i + 1]], which are on the host.
     """
-    ranks, subject = backends[0].ranks, subject_of(backends)
-    places = kernels.empty(keys.shape, np.int64)
+    size, places = backends[0].ranks.size, kernels.empty(keys.shape, np.int64)
     batches = [_Batch(keys[start:stop], places[start:stop]) for start, stop in pairwise(starts)]
+    answers = request_rows(
+        backends,
+        missing,
+        lambda: [kernels.number_by_owner(k, size, at) for k, at in batches],
+        found,
+    )
+    columns, told = zip(*answers, strict=True), [needs_found(rule, found) for rule in missing]
+    return [
+        Fetched(batch, backend.config.layout, next(columns), next(columns) if is_told else None)
+        for backend, batch, is_told in zip(backends, batches, told, strict=True)
+    ], places
+
+
+def request_rows(
+    backends: Sequence[CollectiveBackend],
+    missing: Sequence[str],
+    divide: Callable[[], Sequence[Sequence[Array]]],
+    found: Array | None = None,
+) -> Messages:
+    """Each rank's rows of each table, and after those that `needs_found`, which keys it has.
+
+    `divide` gives each table's distinct keys, rank by rank.
+    """
+    ranks, subject = backends[0].ranks, subject_of(backends)
     wants = [_INIT * (rule == "init") + _FOUND * needs_found(rule, found) for rule in missing]
 
     def ask() -> Messages:
-        parts = [kernels.number_by_owner(keys, ranks.size, places) for keys, places in batches]
-        return [(np.array(wants, np.uint8), *own) for own in zip(*parts, strict=True)]
+        return [(np.array(wants, np.uint8), *own) for own in zip(*divide(), strict=True)]
 
     asked = ranks.swap(Call.READ, subject, ask)
-    answers = ranks.swap(Call.ANSWER, subject, lambda: [_answer(backends, *each) for each in asked])
-    columns = zip(*answers, strict=True)
-    return [
-        Fetched(batch, backend.config.layout, next(columns), next(columns) if w & _FOUND else None)
-        for backend, batch, w in zip(backends, batches, wants, strict=True)
-    ], places
+    return ranks.swap(Call.ANSWER, subject, lambda: [_answer(backends, *each) for each in asked])
 
 
 def _answer(backends: Sequence[CollectiveBackend], wants: Array, *keys: Array) -> list[Array]:

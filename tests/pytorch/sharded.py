@@ -224,6 +224,27 @@ def exchanges():
     return counts
 
 
+def plain_sums(rank):
+    """What a collection of sums gives, whole and sharded. Only rank 1 ever has weights."""
+    features = {"a": "a", "b": "b", "again": st.Feature("a", mode="mean"), "c": "c"}
+    tables = {
+        "a": st.EmbeddingTable(20, seed=1),
+        "b": st.EmbeddingTable(4, seed=2, padding_key=3, dtype="bfloat16"),
+        "c": st.EmbeddingTable(64, seed=3, missing="zeros"),
+    }
+    for table in tables.values():
+        table.set(np.arange(4, 500), np.random.default_rng(0).random((496, table.dim)))
+    layer, rng, batches = EmbeddingBagCollection(tables, features), np.random.default_rng(rank), []
+    for samples, longest, is_weighted in (300, 9, 0), (rank, 3000, 0), (5, 0, 0), (9, 4, rank == 1):
+        batches.append(batch := {})
+        for name in features:
+            offsets = np.append(0, rng.integers(longest + 1, size=samples).cumsum())
+            keys = rng.zipf(1.1, offsets[-1]) % 700
+            batch[name] = keys, offsets, rng.random(len(keys)) if is_weighted else None
+    whole = [layer(batch).detach() for batch in batches]
+    return whole, [shard(layer)(batch).detach() for batch in batches]
+
+
 def large(rank):
     """Messages that need a second round, and a table that comes from rank 0 in several chunks."""
     keys, layer = np.arange(60_000) * 7, Embedding(64, optimizer=st.optim.SGD(1))
@@ -321,6 +342,7 @@ def work(rank, folder, earlier):
     results |= {"refused": refused_step(rank), "bounded": bounded(), "by hand": by_hand(rank)}
     results |= {"exchanges": exchanges(), "large": large(rank), "copies": partial_copies(folder)}
     results |= checkpoints(rank, folder, earlier) | {"seed": seed_after_reset(rank)}
+    results |= {"plain sums": plain_sums(rank)}
     if dist.get_world_size() > 1:
         results |= {"out of step": out_of_step(rank), "subgroup": subgroup(rank)}
     return results

@@ -104,6 +104,11 @@ def test_a_collection_takes_as_many_rounds_as_one_table(launch):
     assert launch.ranks[0]["exchanges"] == {1: 4, 12: 4}
 
 
+def test_plain_sums_have_the_bits_of_a_whole_collection(launch):
+    for results in launch.ranks:
+        assert_same(*results["plain sums"])
+
+
 def test_a_large_table_is_divided_evenly(launch):
     for is_right, rows in (results["large"] for results in launch.ranks):
         assert is_right and rows == pytest.approx(60_000 / launch.size, 0.05)
