@@ -5,8 +5,9 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import sparsetable as st
+from sparsetable._backend.fetched import Spare
 from sparsetable._backend.routing import MAX_SHARDS, RoutedBatch, Routing
-from sparsetable._store.base import Gradient
+from sparsetable._store.base import Gradient, Layout
 from sparsetable._store.cpu.runtime import kernels
 from tests.helpers import EDGE_KEYS
 
@@ -118,3 +119,12 @@ def test_a_message_gives_back_its_arrays_with_their_rows_flat():
     assert not message[-16:].any()
     with pytest.raises(ValueError, match="does not fit"):
         kernels.pack_arrays(arrays, message[:-17])
+
+
+def test_a_spare_table_is_kept_only_for_the_same_layout():
+    spare, tables = Spare(), []
+    for padding_key in None, None, 7:
+        with spare.borrowed(Layout((4,), np.dtype("float32"), padding_key=padding_key)) as table:
+            tables.append(table)
+    assert tables[0] is tables[1]
+    assert [table.config.padding_key for table in tables] == [None, None, -1]

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from sparsetable._backend.local import LocalBackend
 from sparsetable._store import CPU
 from sparsetable._store.base import Array, Layout, absent_error
 from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.cpu.store import CpuStore
 from sparsetable.init import Constant
 
 _PADDING = -1  # among the numbers of a batch's rows
@@ -91,22 +92,30 @@ class Fetched(NamedTuple):
 
 def numbered(layout: Layout) -> LocalBackend:
     """A table for `Fetched.number` to fill."""
-    config = TableConfig(layout.shape, layout.read_dtype, Constant(0), 0, _PADDING, "zeros")
+    padding = None if layout.padding_key is None else _PADDING  # pooling is quicker without
+    config = TableConfig(layout.shape, layout.read_dtype, Constant(0), 0, padding, "zeros")
     return LocalBackend(config, CPU)
 
 
 class Spare:
-    """Keeps a `numbered` table between calls, since a new one costs more than pooling does."""
+    """Keeps a `numbered` table between calls, since a new one costs more than pooling does.
 
-    def __init__(self) -> None:
-        self._kept = deque[LocalBackend](maxlen=1)
+    If it `pools_alone`, no idle thread then spins on a core that a shard needs.
+    """
+
+    def __init__(self, pools_alone: bool = False) -> None:
+        self._pools_alone = pools_alone
+        self._kept = deque[tuple[Layout, LocalBackend]](maxlen=1)
 
     @contextmanager
     def borrowed(self, layout: Layout) -> Iterator[LocalBackend]:
         try:
-            table = self._kept.pop()
+            kept, table = self._kept.pop()
         except IndexError:
+            kept = None
+        if kept != layout:  # a restore may bring another padding key
             table = numbered(layout)
+            cast(CpuStore, table.store).pools_alone = self._pools_alone
         yield table
         if table.store.nbytes <= _SPARE_BYTES:
-            self._kept.append(table)
+            self._kept.append((layout, table))

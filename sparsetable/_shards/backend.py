@@ -65,7 +65,7 @@ class ShardedBackend:
         )
         self.session, self.lock, self._owns = Session(transport, trainer, timeout), Lock(), owns
         self._recent = deque[RoutedBatch](maxlen=2)  # two, since a prefetch precedes the update
-        self._spare = Spare()
+        self._spare = Spare(pools_alone=True)
 
     @classmethod
     @contextmanager

@@ -102,6 +102,7 @@ cdef class Core:
     cdef readonly Py_ssize_t revision  # grows with whatever makes a plan useless
     cdef public Py_ssize_t created
     cdef readonly bint is_borrowed
+    cdef public bint pools_alone  # on one thread
     cdef public Lock lock
     cdef readonly Py_ssize_t capacity, removals, version
     cdef public double value_bound, state_bound
@@ -224,7 +225,8 @@ cdef class Core:
         job.pooling, job.winners = POOLINGS[mode], integers_of(winners)
         cdef Py_ssize_t work = work_for(&self.table, job.read.n + job.bags)
         cdef Task task = plain_sum_task if sums_in_place(&job, 8) else pool_task
-        cdef int threads = 1 if task == plain_sum_task and work < UNSHARED else threads_for(work)
+        cdef bint is_alone = self.pools_alone or task == plain_sum_task and work < UNSHARED
+        cdef int threads = 1 if is_alone else threads_for(work)
         cdef Py_ssize_t rows = min(job.read.chunk, job.read.n)
         _memory = new_scratch(&job.scratch, rows * read_row(&self.table).nbytes, threads)
         job.tasks = pieces(job.read.n + job.bags, job.read.chunk)

@@ -16,6 +16,7 @@ class Plan(base.Plan):
 class Core:
     revision: int
     trials: int
+    pools_alone: bool
     @property
     def capacity(self) -> int: ...
     @property
