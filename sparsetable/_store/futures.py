@@ -1,4 +1,4 @@
-"""What `prefetch` returns."""
+"""Work that is started before its result is wanted, as by `prefetch`."""
 
 import threading
 from collections.abc import Callable

@@ -4,12 +4,15 @@ The directory is a store that has every key and its usage. A step of cached rows
 the cache's "usage" is what the directory has yet to hear of.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sparsetable._store.base import COUNT_BITS, MAX_COUNT, Array, Chunk, Device, Layout, counts_of
+from sparsetable._store.futures import Background, at_once
 from sparsetable._store.spill.backing import Backing
 from sparsetable._store.spill.cache import Cache
 from sparsetable._store.spill.log import Log
@@ -111,40 +114,52 @@ class Tiers:
 
     # ---- Reading rows where they are
 
-    def gather(self, keys: Array, names: Iterable[str], slots: Array | None = None) -> Chunk:
-        """As `Store.gather`. `slots` are the keys', if they are known to be spilled."""
-        names, cached, asarray = list(names), self.cache.store, self._device.asarray
-        chunk = {"keys": keys}
-        if "usage" in names and slots is not None:
-            chunk["usage"] = self.directory.take("usage", slots)
-        elif "usage" in names:
+    def gather(self, keys: Array, names: Iterable[str]) -> Chunk:
+        """As `Store.gather`."""
+        names, cached, chunk = list(names), self.cache.store, {"keys": keys}
+        if "usage" in names:
             usage, news = (s.gather(keys, ["usage"])["usage"] for s in (self.directory, cached))
             chunk["usage"] = self._merged(usage, news)
-        stored = [name for name in names if name not in chunk]
-        if stored and slots is not None:
-            fetched = self.backing.fetch(keys, slots)()
-            chunk |= {name: asarray(fetched[name]) for name in stored}
-        elif stored:
+        if stored := [name for name in names if name not in chunk]:
             slots = self.directory.find(keys)
             at = self._device.xp.flatnonzero((slots >= 0) & ~cached.has(keys))
             fetched = self.backing.fetch(keys[at], slots[at])()
             chunk |= cached.gather(keys, stored)
             for name in stored:
-                chunk[name][at] = asarray(fetched[name])
+                chunk[name][at] = self._device.asarray(fetched[name])
         return {name: chunk[name] for name in names}
 
     def stream(
         self, names: Sequence[str], size: int, where: Callable[[Any], Array] | None
     ) -> Iterator[Chunk]:
-        """As `Store.stream`: the log from end to end, and then the cache."""
-        directory, cached = self.directory, self.cache.store
+        """As `Store.stream`: the log from end to end, a chunk ahead, and then the cache."""
+        directory, cached, coming = self.directory, self.cache.store, deque[Future[Chunk]]()
         for slots in self.backing.slots_in_order():
             slots = slots if where is None else slots[where(slots)]
             is_spilled = ~cached.has(keys := directory.take("keys", slots))
             keys, slots = keys[is_spilled], slots[is_spilled]
             for at in range(0, len(keys), size):
-                yield self.gather(keys[at : at + size], names, slots[at : at + size])
+                coming.append(
+                    self._start_reading(keys[at : at + size], slots[at : at + size], names)
+                )
+                if len(coming) > 1:
+                    yield coming.popleft().result()
+        if coming:
+            yield coming.pop().result()
         for at in range(0, len(cached), size):
             keys = cached.span("keys", at, min(at + size, len(cached)), copy=True)
             if len(keys := keys if where is None else keys[where(directory.find(keys))]):
                 yield self.gather(keys, names)
+
+    def _start_reading(self, keys: Array, slots: Array, names: Sequence[str]) -> Future[Chunk]:
+        """`gather`, for keys that are spilled."""
+        known, asarray = {"keys": keys}, self._device.asarray
+        if "usage" in names:
+            known["usage"] = self.directory.take("usage", slots)
+
+        def finish(fetched: Chunk) -> Chunk:
+            return {n: known[n] if n in known else asarray(fetched[n]) for n in names}
+
+        if known.keys() >= set(names):
+            return at_once(finish, {})
+        return Background(self.backing.fetch(keys, slots), finish)
