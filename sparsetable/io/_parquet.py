@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from sparsetable._arrays import DTYPES
 from sparsetable._backend.config import TableConfig
 from sparsetable._backend.snapshot import Section, chunk_rows
 from sparsetable._checkpoint import files
-from sparsetable._checkpoint.folder import PathLike
+from sparsetable._checkpoint.folder import PathLike, as_url
 from sparsetable._checks import optional_module
 from sparsetable._store.base import Array, Chunk, Column, widened
 from sparsetable._vectors import from_column
@@ -98,9 +99,12 @@ def _chunks(path: PathLike, layout: _Layout, names: Sequence[str]) -> Iterator[C
         place = f"the column {source!r} of {files.shown(path)}"
         return np.asarray(from_column(batch[source], shape, place, first))
 
-    with _opened(path) as file:
-        # Decoding a vector takes several times its own memory.
-        for batch in file.iter_batches(1 + chunk_rows([layout.column]) // 4, columns=wanted):
+    with _opened(path) as file, ThreadPoolExecutor(1) as decoder:
+        size = 1 + chunk_rows([layout.column]) // 4  # decoding takes several times its memory
+        # Arrow's own threads take a column each.
+        batches = file.iter_batches(size, columns=wanted, use_threads=len(layout.values) > 1)
+        # A URL's client may have one connection, over which the caller is writing.
+        for batch in batches if as_url(path) else _ahead(batches, decoder):
             chunk = {"keys": as_keys(read(layout.key, ()))} if "keys" in names else {}
             if "values" in names:
                 if len(layout.values) == 1:
@@ -110,6 +114,14 @@ def _chunks(path: PathLike, layout: _Layout, names: Sequence[str]) -> Iterator[C
                 chunk["values"] = rows.astype(layout.column.dtype, copy=False)
             yield chunk
             first += len(batch)
+
+
+def _ahead(batches: Iterator[Any], decoder: Executor) -> Iterator[Any]:
+    """Each is decoded while the caller has the one before."""
+    coming = decoder.submit(next, batches, None)
+    while (batch := coming.result()) is not None:
+        coming = decoder.submit(next, batches, None)
+        yield batch
 
 
 def _layout(file: Any, path: str, key: str | None, value: str | None) -> _Layout:
