@@ -38,15 +38,27 @@ ANCHORS: WeakValueDictionary[int, Anchor] = WeakValueDictionary()  # by their ha
 
 
 class Anchor(nn.Parameter):
+    # Every step reads these, and a tensor's other attributes take several times as long to find.
+    __slots__ = (
+        "_after_hooks",
+        "_hooks",
+        "exported",
+        "lineage",
+        "pending",
+        "replicas",
+        "table",
+        "training",
+    )
+
     table: EmbeddingTable
     row_shape: tuple[int, ...]
     handle: Tensor  # its number, as a tensor, since torch.compile would treat an int as a constant
     training: Training
     rows_stay = False  # the rows stay where they are when the model moves
-    pending: Pending | None = None
-    replicas: Any = None  # of the DistributedDataParallel that it was last wrapped in
-    lineage: Lineage | None = None  # if it is a copy that no optimizer has claimed
-    exported: Tensor | None = None  # counts writes to the state_dicts made since the last load
+    pending: Pending | None
+    replicas: Any  # of the DistributedDataParallel that it was last wrapped in
+    lineage: Lineage | None  # if it is a copy that no optimizer has claimed
+    exported: Tensor | None  # counts writes to the state_dicts made since the last load
     _copies: WeakValueDictionary[int, Anchor]
     _hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]]
     _after_hooks: OrderedDict[int, Callable[[Tensor], None]]
@@ -63,7 +75,6 @@ class Anchor(nn.Parameter):
         anchor.handle, anchor._one = torch.tensor(number, device="cpu"), torch.ones_like(data)
         anchor._hooks, anchor._after_hooks = OrderedDict(), OrderedDict()
         anchor._copies = WeakValueDictionary()
-        # Every call reads these, and Python finds an instance's attributes sooner than its class's.
         anchor.pending = anchor.replicas = anchor.lineage = anchor.exported = None
         return anchor
 
@@ -288,7 +299,7 @@ def _keep_all(anchors: Sequence[Anchor], terms: Sequence[Gradient]) -> None:
 
 
 def all_of(table: EmbeddingTable) -> list[Anchor]:
-    return [anchor for anchor in list(ANCHORS.values()) if vars(anchor).get("table") is table]
+    return [anchor for anchor in list(ANCHORS.values()) if getattr(anchor, "table", None) is table]
 
 
 def first_value(table: EmbeddingTable) -> Tensor:
