@@ -1,6 +1,5 @@
 """What this process may use: how many threads, and which build of the kernels."""
 
-import math
 import os
 from contextlib import suppress
 from importlib import import_module
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from sparsetable._checks import whole_number
 from sparsetable._store.cpu import threads
+from sparsetable._store.cpu.cgroups import cpus_in_quota
 
 INSTRUCTION_SETS = ("baseline", "avx2", "avx512")
 
@@ -29,10 +29,7 @@ def set_num_threads(count: int) -> None:
 
 def _allowed_cpus() -> int:
     cpus = threads.processors()
-    with suppress(OSError, ValueError):  # no container, or one without a quota
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cpus = min(cpus, math.ceil(quota / period))
-    return cpus
+    return min(cpus, cpus_in_quota() or cpus)
 
 
 def _forked_before_import() -> bool:
