@@ -284,9 +284,10 @@ class EmbeddingTable(SparseTable):
 
         A ShardedTable, which has no index, returns None.
         """
-        keys = as_keys(keys, self._backend.device)
-        self._write(self._backend.write, keys.reshape(-1), None)
-        return None if self._backend.is_shared else self.index(keys)
+        backend, keys = self._backend, as_keys(keys, self._backend.device)
+        slots = None if backend.is_shared else backend.device.xp.empty(keys.shape, np.int64)
+        self._write(backend.write, keys.reshape(-1), None)
+        return None if slots is None else scalar_or_array(backend.find(keys, slots))
 
     def touch(self, keys: Any) -> None:
         """Count a use of the keys that have rows, as a write would."""

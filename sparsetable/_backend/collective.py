@@ -78,8 +78,8 @@ class CollectiveBackend:
     def stats(self) -> Stats:
         return self.local.stats()
 
-    def find(self, keys: Array) -> Array:
-        return self.local.find(keys)
+    def find(self, keys: Array, out: Array | None = None) -> Array:
+        return self.local.find(keys, out)
 
     def export(self, names: Sequence[str]) -> Chunk:
         return self.local.export(names)

@@ -81,7 +81,7 @@ class Backend(Protocol):
 
     def has(self, keys: Array, /) -> Array: ...
 
-    def find(self, keys: Array, /) -> Array:
+    def find(self, keys: Array, out: Array | None = None, /) -> Array:
         """Each key's position in a snapshot, or -1. TypeError if the rows have no one order."""
 
     def read(

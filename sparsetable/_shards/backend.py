@@ -168,7 +168,7 @@ class ShardedBackend:
             batch.spread([answers.get(i, {}).get(name) for i in self.session.shards], column)
         return out
 
-    def find(self, keys: Array) -> Array:
+    def find(self, keys: Array, out: Array | None = None) -> Array:
         raise TypeError(
             "a ShardedTable has no index, since its rows have no one order; use has_key"
         )

@@ -400,7 +400,7 @@ class Store(ABC):
     def contains(self, key: int) -> bool: ...
 
     @abstractmethod
-    def find(self, keys: Array) -> Array:
+    def find(self, keys: Array, out: Array | None = None) -> Array:
         """Each key's slot, or -1. Slots are dense, and new keys get them in order of appearance."""
 
     @abstractmethod

@@ -74,8 +74,8 @@ class Halves:
     def has(self, keys):
         return self.find(keys) >= 0
 
-    def find(self, keys):
-        slots, start = np.empty(keys.size, np.int64), 0
+    def find(self, keys, out=None):
+        slots, start = np.empty(keys.size, np.int64) if out is None else out.reshape(-1), 0
         with self.lock.reading:
             for half, at in self.split(keys):
                 own = half.find(keys.reshape(-1)[at])

@@ -53,6 +53,26 @@ def test_a_real_cap_may_be_reached():
     assert min(errors_in("under_rising_caps", 8000, scenes, **variables)) > 0
 
 
+@needs_glibc
+@pytest.mark.measures_memory
+def test_insert_needs_no_memory_once_it_has_written():
+    code = """
+        import resource, numpy as np, sparsetable as st
+
+        st.set_num_threads(1)
+        table, keys = st.EmbeddingTable(1, max_rows=10), np.arange(1 << 20) % 5
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        # The callback runs just after the write, and leaves no memory to be had.
+        table.on_evict = lambda *_: resource.setrlimit(resource.RLIMIT_AS, (used, -1))
+        table.insert(range(10, 20))
+        slots = table.insert(keys)
+        assert resource.getrlimit(resource.RLIMIT_AS)[0] == used
+        resource.setrlimit(resource.RLIMIT_AS, (-1, -1))
+        assert np.array_equal(table.keys()[slots], keys)
+    """
+    run_python(code)
+
+
 def test_what_a_vast_call_has_no_memory_to_evict_goes_with_the_next_write(monkeypatch):
     gone = []
     table = st.EmbeddingTable(1, max_rows=4, on_evict=lambda keys, _: gone.extend(keys))

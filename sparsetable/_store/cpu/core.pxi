@@ -190,8 +190,8 @@ cdef class Core:
         self.lock.release_read()
         return found
 
-    def find(self, cnp.ndarray keys not None):
-        cdef cnp.ndarray slots = new_like(keys, (), INT64)
+    def find(self, cnp.ndarray keys not None, cnp.ndarray out=None):
+        cdef cnp.ndarray slots = new_like(keys, (), INT64) if out is None else out
         self.search(keys, integers_of(slots), NULL, NULL, KEEP)
         return slots
 

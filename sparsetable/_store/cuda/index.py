@@ -46,7 +46,7 @@ class Index:
         if self.erased > self.capacity // 4:
             self._rebuild(keys)
 
-    def find(self, keys: Array) -> Array:
-        slots, flat = cupy.empty(keys.shape, np.int64), cupy.ascontiguousarray(keys)
-        KEYS.run("find_keys", keys.size, self.struct, flat, slots)
+    def find(self, keys: Array, out: Array | None = None) -> Array:
+        slots = cupy.empty(keys.shape, np.int64) if out is None else out
+        KEYS.run("find_keys", keys.size, self.struct, cupy.ascontiguousarray(keys), slots)
         return slots

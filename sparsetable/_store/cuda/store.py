@@ -152,9 +152,9 @@ class GpuStore(Store):
         with self.lock.reading:
             return bool(self.has(cupy.array([key], np.int64))[0])
 
-    def find(self, keys: Array) -> Array:
+    def find(self, keys: Array, out: Array | None = None) -> Array:
         with self.lock.reading:
-            return self.memory.index.find(keys)
+            return self.memory.index.find(keys, out)
 
     def has(self, keys: Array) -> Array:
         with self.lock.reading:

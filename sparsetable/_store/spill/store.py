@@ -103,8 +103,8 @@ class SpilledStore(Store):
     def contains(self, key: int) -> bool:
         return self._directory.contains(key)
 
-    def find(self, keys: Array) -> Array:
-        return self._directory.find(keys)
+    def find(self, keys: Array, out: Array | None = None) -> Array:
+        return self._directory.find(keys, out)
 
     def has(self, keys: Array) -> Array:
         return self._directory.has(keys)
