@@ -8,7 +8,7 @@ from sparsetable._backend.config import Settings, as_tiers
 from sparsetable._backend.local import LocalBackend
 from sparsetable._checkpoint import bundle, collection, history
 from sparsetable._checkpoint.folder import Folder, PathLike
-from sparsetable._checkpoint.manifest import Manifest, blaming
+from sparsetable._checkpoint.manifest import CheckpointError, Manifest, blaming
 from sparsetable._checkpoint.reading import (
     check_indexes,
     is_mappable,
@@ -100,7 +100,17 @@ def _for_another_process(table: SparseTable) -> Any:
 
 
 def _map_again(manifest: Manifest, folder: Folder | None, missing: str, metadata: Any) -> Any:
-    table = _open(manifest, get_device("cpu"), mmap=True)
+    try:
+        table = _open(manifest, get_device("cpu"), mmap=True)
+    except CheckpointError:
+        if manifest.has_its_files():
+            raise
+        # The folder's newer rows would not be those of the table that was sent.
+        raise CheckpointError(
+            f"a mapped table was sent to this process, but its files in {manifest.folder} were "
+            "removed on the way, as by a save. Send it again, or have this process call "
+            "sparsetable.load(path, mmap=True) itself."
+        ) from None
     if folder is None:
         table._history.source, table._history.lineage = None, Lineage()
     else:

@@ -186,6 +186,15 @@ def test_a_spawned_worker_maps_the_same_files(tmp_path):
     assert everything(pickle.loads(ForkingPickler.dumps(table))) == everything(table)
 
 
+def test_a_mapped_table_whose_files_go_on_its_way_says_so_and_can_be_sent_again(tmp_path):
+    (table := trained()).save(tmp_path)
+    sent = ForkingPickler.dumps(mapped := st.load(tmp_path, mmap=True))
+    train(table, 1).save(tmp_path)
+    with pytest.raises(st.CheckpointError, match=r"removed on the way.*Send it again"):
+        pickle.loads(sent)
+    assert everything(pickle.loads(ForkingPickler.dumps(mapped))) == everything(mapped)
+
+
 def test_a_mapped_table_keeps_no_file_open(tmp_path):
     trained(admit_after=2).save(tmp_path)
     code = f"""
