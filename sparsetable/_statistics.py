@@ -4,22 +4,24 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from sparsetable._backend.conversion import converted
 from sparsetable._backend.interface import Backend
-from sparsetable._backend.snapshot import chunk_rows
 from sparsetable._checks import real_number, short_list
 from sparsetable._store import CPU
-from sparsetable._store.base import Array, Chunk, Column, counts_of, matrix, steps_of
+from sparsetable._store.base import Array, Chunk, counts_of, matrix, steps_of
 
 
 def describe(backend: Backend, quantiles: Sequence[float]) -> dict[str, dict[float, float]]:
     wanted = [real_number("a quantile", q, 0) for q in short_list("quantiles", quantiles, 1 << 20)]
     if max(wanted, default=0) > 1:
         raise ValueError(f"a quantile must be at most 1, got {max(wanted):g}")
-    with backend.frozen:  # or an eviction would end the scan
+    with backend.frozen:
         layout = backend.config.layout
         names = ("values", "usage") if layout.counted else ("values",)
-        chunks = backend.scan(names, chunk_rows([Column(layout.shape, layout.read_dtype)]))
-        measures = measure(chunks, len(backend), backend.step if layout.counted else None)
+        # Unlike a scan, a snapshot has spilled rows in the order that they are on disk.
+        snapshot = backend.snapshot(state=False).held()
+        rows = converted(snapshot, layout.quantization and layout.read_dtype).sections["rows"]
+        measures = measure(rows.chunks(names), rows.rows, backend.step if layout.counted else None)
     return {
         name: dict(zip(wanted, _quantiles(numbers, wanted), strict=True))
         for name, numbers in measures.items()

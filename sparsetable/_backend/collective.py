@@ -39,6 +39,9 @@ class _Withheld(Snapshot):
 
     own: Snapshot | None = None
 
+    def held(self) -> Snapshot:
+        return self.own or self
+
 
 def _refuse(*_: object) -> NoReturn:
     raise RuntimeError(

@@ -138,6 +138,10 @@ class Snapshot:
         sections = {name: section.where(keep) for name, section in self.sections.items()}
         return replace(self, sections=sections, is_delta=True)
 
+    def held(self) -> Snapshot:
+        """The rows that the backend's `len` counts: all, unless the table is divided by rank."""
+        return self
+
     def to_state(self) -> dict[str, Any]:
         """JSON and arrays on the host: the stored form of pickles and state_dicts."""
         return {

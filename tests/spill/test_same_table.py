@@ -192,6 +192,21 @@ def test_a_lookup_shares_the_reads_of_a_prefetch(spill, monkeypatch):
     assert reads == [50]
 
 
+def test_describe_reads_the_files_from_end_to_end(spill, monkeypatch):
+    monkeypatch.setattr("sparsetable._backend.snapshot.CHUNK_BYTES", 4000)
+    table, twin = (train(each, 30, keys=1000) for each in twins(spill))
+    medium, spans = table._backend.store.tiers.backing.log.medium, []
+
+    def read(blobs, numbers, offsets, size, real=medium.read):
+        spans.append(list(zip(numbers.tolist(), offsets.tolist(), strict=True)))
+        return real(blobs, numbers, offsets, size)
+
+    monkeypatch.setattr(medium, "read", read)
+    assert table.describe() == twin.describe()
+    places = [place for span in sorted(spans) for place in span]  # two are read at once
+    assert len(places) == len(table) - table.stats()["cached"] and places == sorted(places)
+
+
 def test_prefetch_does_not_wait_for_a_save(spill):
     table, twin = (train(each, 20) for each in twins(spill))
     keys, others = twin.keys()[:10], set(threading.enumerate())
