@@ -1,6 +1,5 @@
 """A table's settings and counters, and their stored form, which is JSON."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
@@ -15,6 +14,7 @@ from sparsetable import init as initializers
 from sparsetable import optim
 from sparsetable._arrays import FLOATS, as_dtype, as_quantization, as_row_shape
 from sparsetable._checks import one_of, whole_number
+from sparsetable._paths import Url, as_url, local_path
 from sparsetable._store.base import MAX_COUNT, MAX_STEP, Column, Device, Layout, Quantization, Rule
 from sparsetable._store.overflow import TAME_RATIO, is_tame, largest_finite
 from sparsetable.init import Initializer
@@ -221,9 +221,9 @@ def as_tiers(cache_rows: Any, spill: Any, on_cpu: bool = False) -> Settings:
     if spill is not None:
         if not isinstance(spill, str | PathLike) or spill == "":
             raise TypeError(f"spill must be the path of a folder, got {spill!r}")
-        if re.match(r"[A-Za-z][\w+.-]+:/", str(spill)):
-            raise ValueError(f"spill must be a folder on a local disk, not the URL {spill}")
-        spill = Path(spill).expanduser().absolute()
+        if url := as_url(spill):
+            raise ValueError(f"spill must be a folder on a local disk, not the URL {Url(url)}")
+        spill = local_path(spill)
     rows = None if cache_rows is None else whole_number("cache_rows", cache_rows, 1)
     return {"cache_rows": rows, "spill": spill}
 

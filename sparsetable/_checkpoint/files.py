@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from sparsetable._checkpoint.folder import PathLike, as_url, local_path
-from sparsetable._checkpoint.remote import RemoteFolder, Url
+from sparsetable._checkpoint.folder import PathLike
+from sparsetable._checkpoint.remote import RemoteFolder
+from sparsetable._paths import Url, as_url, local_path
 
 
 def shown(path: PathLike) -> str:

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
@@ -11,29 +10,14 @@ from io import FileIO
 from pathlib import Path
 from typing import Protocol, Self, TypeAlias
 
-from sparsetable._checkpoint.remote import NoLock, RemoteFile, RemoteFolder, Url
+from sparsetable._checkpoint.remote import NoLock, RemoteFile, RemoteFolder
+from sparsetable._paths import Url, as_url, local_path
 from sparsetable._store.cpu.buffer import map_file
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 # What Lustre, FUSE and some network mounts answer to a lock, or to the sync of a folder.
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
-
-
-def as_url(path: PathLike) -> str | None:
-    """None for a path on this machine."""
-    match = re.fullmatch(r"([A-Za-z][\w+.-]+(?:::[\w+.-]+)*)://?(.*)", os.fspath(path))
-    if match is None or match[1] in ("file", "local"):
-        return None
-    return f"{match[1]}://{match[2]}"  # a Path drops one slash
-
-
-def local_path(path: PathLike) -> Path:
-    """The file that a user means, whatever the working folder is later."""
-    if url := as_url(path):
-        raise ValueError(f"{Url(url)} is a URL, and this must be a path on this machine")
-    text = re.sub(r"^(file|local):(//|(?=/))", "", os.fspath(path))
-    return Path(os.path.expanduser(text)).absolute()
 
 
 class File(AbstractContextManager["File"]):

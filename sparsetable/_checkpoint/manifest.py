@@ -12,8 +12,8 @@ import numpy as np
 import xxhash
 
 from sparsetable._checkpoint.folder import Folder
-from sparsetable._checkpoint.remote import Url
 from sparsetable._checks import instance_of, whole_number
+from sparsetable._paths import Url
 
 FORMAT, VERSION = "sparsetable", 1
 # A format of its own, so that a release which does not know bundles leaves their files alone.

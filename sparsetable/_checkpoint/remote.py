@@ -11,30 +11,10 @@ from typing import Any, BinaryIO, Self, cast
 
 from sparsetable._checkpoint.progress import progress
 from sparsetable._checks import optional_module
+from sparsetable._paths import Url
 from sparsetable._store.cpu.buffer import map_file
 
 _HEAD = 1 << 16  # bytes that come with a file's header, so that a small one takes one request
-
-
-@dataclass(frozen=True)
-class Url:
-    """As much of a Path as messages need. It is shown without its password."""
-
-    text: str
-
-    def __str__(self) -> str:
-        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1:***@", self.text)
-
-    def __truediv__(self, name: str) -> "Url":
-        return Url(f"{self.text}/{name}")
-
-    @property
-    def name(self) -> str:
-        return str(self).rpartition("/")[2]
-
-    @property
-    def parent(self) -> "Url":
-        return Url(self.text.rpartition("/")[0])
 
 
 @contextmanager

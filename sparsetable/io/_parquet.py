@@ -14,8 +14,9 @@ from sparsetable._arrays import DTYPES
 from sparsetable._backend.config import TableConfig
 from sparsetable._backend.snapshot import Section, chunk_rows
 from sparsetable._checkpoint import files
-from sparsetable._checkpoint.folder import PathLike, as_url
+from sparsetable._checkpoint.folder import PathLike
 from sparsetable._checks import optional_module
+from sparsetable._paths import as_url
 from sparsetable._store.base import Array, Chunk, Column, widened
 from sparsetable._vectors import from_column
 from sparsetable.keys import as_keys

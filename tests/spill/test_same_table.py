@@ -304,6 +304,8 @@ def test_readers_go_on_while_a_table_is_frozen(spill):
         ({"cache_rows": 0.5, "spill": "here"}, TypeError, "cache_rows"),
         ({"cache_rows": 5, "spill": True}, TypeError, "path of a folder"),
         ({"cache_rows": 5, "spill": "s3://bucket/x"}, ValueError, "local disk"),
+        ({"cache_rows": 5, "spill": "simplecache::s3://bucket"}, ValueError, "local disk"),
+        ({"cache_rows": 5, "spill": "ftp://me:secret@host"}, ValueError, r"me:\*\*\*@"),
         ({"cache_rows": 5, "spill": __file__}, OSError, "spill folder"),
         ({"cache_rows": 5, "spill": "here", "capacity": 3 * 10**9}, ValueError, "shard it"),
     ],
@@ -312,3 +314,7 @@ def test_bad_settings_are_refused(tmp_path, monkeypatch, settings, error, messag
     monkeypatch.chdir(tmp_path)
     with pytest.raises(error, match=message):
         st.EmbeddingTable(4, **settings)
+
+
+def test_a_file_url_names_a_folder_as_it_does_for_a_checkpoint(spill):
+    assert st.SparseTable(1, cache_rows=5, spill=f"file://{spill}").spill == spill
