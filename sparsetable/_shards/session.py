@@ -34,6 +34,7 @@ from sparsetable._shards.rows import ShardRows
 from sparsetable._shards.transport import Transport, require_usable
 from sparsetable._store.base import Chunk, Gradient, join_chunks
 from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.futures import Background
 from sparsetable._store.overflow import largest_finite
 from sparsetable._store.signals import handle_signals, uninterrupted
 from sparsetable.optim import Optimizer
@@ -122,7 +123,7 @@ class Session:
 
     def in_background(self, read: Callable[[], Any]) -> futures.Future[Any]:
         require_usable(self.transport)
-        future = self._threads.submit(read)
+        future = Background(read, submit=self._threads.submit)
         self._prefetches.add(future)
         return future
 
@@ -175,6 +176,7 @@ class Session:
 
     def _await_prefetches(self) -> None:
         while self._prefetches and futures.wait(self._prefetches, GRACE_SECONDS).not_done:
+            require_usable(self.transport)  # a forked child lacks their threads
             handle_signals()
 
     def _complete(self, write: _Write) -> list[Any]:

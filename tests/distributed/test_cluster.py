@@ -12,7 +12,7 @@ from tests.helpers import ROOT, run_python
 def test_a_cluster_that_the_library_starts_keeps_to_loopback(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_AUTH_TOKEN", raising=False)
     code = """
-        import ipaddress, os, pathlib
+        import ipaddress, os, pathlib, threading
 
         import ray  # first, so that it has read its defaults
         import psutil  # which Ray brings
@@ -31,23 +31,30 @@ def test_a_cluster_that_the_library_starts_keeps_to_loopback(tmp_path, monkeypat
         (head,) = [p for p in processes if any("dashboard.py" in word for word in p.cmdline())]
         assert pathlib.Path(head.environ()["HOME"], "ray_bootstrap_config.yaml").read_text() == "{}"
 
-        def refusal():
+        def refusal(call=table.__len__):
             try:
-                len(table)
+                call()
             except RuntimeError as error:
                 print(error, flush=True)
 
+        fetch, parent, go = table._backend._fetch, os.getpid(), threading.Event()
+        table._backend._fetch = lambda *a: (os.getpid() != parent or go.wait()) and fetch(*a)
+        running = table.prefetch([1])
         if os.fork() == 0:
             refusal()
+            refusal(lambda: table.set(1, 0))
+            refusal(lambda: running.result(30))
             os._exit(0)
         os.wait()
+        go.set()
+        running.result()
         ray.shutdown()
         refusal()
         table.close()
         assert not ray.is_initialized()
     """
     printed = run_python(code, HOME=str(tmp_path), RAY_ADDRESS="")
-    assert "after a fork" in printed
+    assert printed.count("after a fork") == 3
     assert "Ray was shut down" in printed
 
 

@@ -202,6 +202,37 @@ def test_a_forked_child_and_its_parent_each_have_a_whole_table(spill):
     assert not os.listdir(spill)
 
 
+@pytest.mark.parametrize("wait", ["pass", "future.exception(10)", "while not future.done(): pass"])
+def test_a_forked_child_gets_the_rows_of_a_prefetch_that_was_running(spill, wait):
+    code = f"""
+        import os, signal, threading
+        import numpy as np, sparsetable as st
+        from sparsetable._store.spill.media import Disk
+
+        table, keys = st.SparseTable((), cache_rows=5, spill={str(spill)!r}), np.arange(50)
+        for part in keys.reshape(10, 5):
+            table.set(part, part)
+        real, parent, meeting = Disk.read, os.getpid(), threading.Barrier(2)
+
+        def read(*arguments):
+            if os.getpid() == parent:
+                Disk.read = real
+                meeting.wait(), meeting.wait()
+            return real(*arguments)
+
+        Disk.read = read
+        future = table.prefetch(keys)
+        meeting.wait()
+        if child := os.fork():
+            meeting.wait(), os.waitpid(child, 0)
+        signal.alarm(20)
+        table.set(keys, -1)
+        {wait}
+        print(np.array_equal(future.result(), keys), (table[keys] == -1).all())
+    """
+    assert run_python(code).split() == ["True"] * 4
+
+
 def refuse(*_):
     raise OSError(errno.EINVAL, "refused")
 

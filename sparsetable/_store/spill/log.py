@@ -81,7 +81,8 @@ class Reading:
         others = (ref() for ref in log.readings.valuerefs())  # a copy, since readers add to them
         self._earlier = [each for each in others if each and self._may_borrow(each)]
         self._result: tuple[Chunk, Array] | None = None
-        self._turn = threading.RLock()  # a signal handler may want the same records
+        # By process, since a fork leaves one held. A signal handler may want the same records.
+        self._turns: dict[int, threading.RLock] = {}
         self._is_shared = is_shared
         if is_shared:
             log.readings[id(self)] = self
@@ -91,7 +92,7 @@ class Reading:
 
     def result(self) -> tuple[Chunk, Array]:
         """The columns, and whether each record was whole."""
-        with self._turn:
+        with self._turns.setdefault(os.getpid(), threading.RLock()):
             if self._result is None:
                 self._result, self._earlier, self._segments = self._read(), [], ()
             return self._result

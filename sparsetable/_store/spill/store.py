@@ -178,7 +178,7 @@ class SpilledStore(Store):
                 if is_free:
                     return cache()
             if len(self._late) < _MOST_LATE:  # the result does not wait, as a save may take long
-                self._late.add(Background(cache, lambda chunk: chunk))
+                self._late.add(Background(cache))
             return chunk
 
         def patch(store: Store) -> Array:
