@@ -297,6 +297,10 @@ class CollectiveBackend:
         self.config = replace(self.local.config, max_rows=max_rows)
         return outcome
 
+    def stage(self, *snapshots: Snapshot) -> Snapshot:
+        own = self.local.stage(*self.routing.shard_of(snapshots, self.ranks.rank))
+        return _Withheld(snapshots[-1].config, own.counters, {}, own=own)
+
     def sibling(self, device: str) -> Self:
         subject = hash((self.subject, next(self._copies)))
         return type(self)(self.local.sibling(device), self.ranks, subject)

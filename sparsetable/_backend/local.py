@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -50,6 +50,13 @@ class Step(NamedTuple):
     config: TableConfig
     store: Store
     plan: Any  # a Change, or the store's own plan if that is all of it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staged(Snapshot):
+    """Rows that have been read already. One `restore` may take their stores over."""
+
+    backend: LocalBackend
 
 
 class LocalBackend:
@@ -387,12 +394,23 @@ class LocalBackend:
                 self._require(*before)
                 edits = self.stores.plan_deltas(effects)
             return partial(self._take_deltas, before, edits, config, last.counters, settings)
-        fresh = LocalBackend(config, self.device)
-        fresh.stores.fill(snapshots)
-        fresh.counters = last.counters
+        fresh = last.backend if isinstance(last, Staged) else self._filled(config, snapshots)
         return partial(
             self._take_over, before, fresh, fresh.configure(**settings) if settings else _NOTHING
         )
+
+    def stage(self, *snapshots: Snapshot) -> Snapshot:
+        """A full snapshot and its deltas, read now so that their `restore` needs no source."""
+        last = snapshots[-1]
+        with self.device.active():
+            fresh = self._filled(last.config.succeeding(self.config), snapshots)
+        return Staged(last.config, last.counters, {}, backend=fresh)
+
+    def _filled(self, config: TableConfig, snapshots: Sequence[Snapshot]) -> LocalBackend:
+        fresh = LocalBackend(config, self.device)
+        fresh.stores.fill(snapshots)
+        fresh.counters = snapshots[-1].counters
+        return fresh
 
     def _take_deltas(
         self, before: Any, edits: list[Edit], config: TableConfig, counters: Counters, settings: Any

@@ -114,7 +114,7 @@ def restore(table: EmbeddingTable, snapshots: Sequence[Snapshot], metadata: Any)
     """Take on the rows and their state. False if the table's own settings then changed them."""
     backend, stored = table._backend, snapshots[-1].config
     if backend.is_mapped:
-        _require_same_rows(table, snapshots)
+        require_same_rows(table, snapshots)
         return False
     config = backend.latest_config()
     own = {n: getattr(config, n) for n in _POLICIES if getattr(config, n) != getattr(stored, n)}
@@ -141,7 +141,7 @@ def reset(table: EmbeddingTable, seed: int) -> None:
     restore(table, [Snapshot(config, Counters(), {})], table.metadata)
 
 
-def _require_same_rows(mapped: EmbeddingTable, snapshots: Sequence[Snapshot]) -> None:
+def require_same_rows(mapped: EmbeddingTable, snapshots: Sequence[Snapshot]) -> None:
     """A read-only table takes its own state, so that the model around it can be loaded."""
     snapshot, *deltas = snapshots
     rows = converted(snapshot, snapshot.config.dtype).sections["rows"]  # as they are read

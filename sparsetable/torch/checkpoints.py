@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -15,16 +15,19 @@ from torch.optim import Optimizer
 
 from sparsetable._backend.collective import CollectiveBackend
 from sparsetable._backend.interface import Backend
+from sparsetable._backend.local import LocalBackend
 from sparsetable._backend.ranks import Call, Ranks
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._checkpoint import bundle, parts
 from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checkpoint.history import Written
 from sparsetable._checkpoint.manifest import CheckpointError, Manifest
-from sparsetable._checkpoint.reading import Files, settings_of, with_newest
+from sparsetable._checkpoint.reading import Files, check_indexes, settings_of, with_newest
+from sparsetable._checkpoint.remote import RemoteFolder
 from sparsetable._checkpoint.saving import Lineage, Order
 from sparsetable._checks import instance_of
 from sparsetable._store.signals import uninterrupted
+from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch import _state, _state_dicts
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._rank_saves import Led, Together
@@ -103,8 +106,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None) -
     """Fill `model`, its tables and `optimizer` from what `save` wrote, and return the metadata.
 
     A checkpoint that is damaged, or is of another model, raises CheckpointError and changes
-    nothing. If `model` is wrapped in DistributedDataParallel, or was given to `shard`, every rank
-    must call this.
+    nothing; nor does a URL that fails, unless the model has a ShardedTable. If `model` is wrapped
+    in DistributedDataParallel, or was given to `shard`, every rank must call this.
     """
     inner, ranks = unwrapped(instance_of("model", model, nn.Module)), _ranks_of(model)
     folder, check = Folder.at(path), partial(_checked, inner, optimizer)
@@ -127,6 +130,7 @@ class _Stored(NamedTuple):
     manifest: Manifest
     dense: dict[str, Any]
     optimizer: Any
+    staged: dict[str, Snapshot | None]  # None for a table that is still to be read
 
 
 def _checked(model: nn.Module, optimizer: Any, manifest: Manifest) -> _Stored:
@@ -139,16 +143,33 @@ def _checked(model: nn.Module, optimizer: Any, manifest: Manifest) -> _Stored:
         raise CheckpointError(f"{manifest.path} holds no optimizer; load only the model.")
     anchors, dense = _anchors_of(model), _from_bytes(bundle.read_attachment(manifest, "model"))
     _require_fit(model, anchors, manifest, dense)
-    divided = _divided(anchors)
-    for name, stored in manifest.tables.items():  # a table that has been filled cannot be put back
-        if (part := divided.get(name)) is None:
-            bundle.verify(stored)
-        else:
-            share = parts.share_of(stored, part.routing, part.ranks.rank)
-            with Files(stored, share, "verifying") as files:
-                files.check()
     state = optimizer and _from_bytes(bundle.read_attachment(manifest, "optimizer"))
-    return _Stored(manifest, dense, state)
+    staged = {name: _staged(manifest.tables[name], each.table) for name, each in anchors.items()}
+    return _Stored(manifest, dense, state, staged)
+
+
+def _staged(stored: Manifest, table: EmbeddingTable) -> Snapshot | None:
+    """Read a table's files before any table changes, since one cannot be put back.
+
+    Rows from a local disk are only checked if the table has some, or all would be held twice.
+    """
+    backend = table._backend
+    if backend.is_mapped:
+        with _snapshots(stored, backend) as snapshots:
+            _state.require_same_rows(table, snapshots)
+    elif isinstance(backend, LocalBackend | CollectiveBackend) and (
+        isinstance(stored.folder, RemoteFolder) or not len(backend)
+    ):
+        check_indexes(stored)
+        with _snapshots(stored, backend) as snapshots:
+            return backend.stage(*snapshots)
+    if isinstance(backend, CollectiveBackend):
+        share = parts.share_of(stored, backend.routing, backend.ranks.rank)
+        with Files(stored, share, "verifying") as files:
+            files.check()
+    else:
+        bundle.verify(stored)
+    return None
 
 
 @contextmanager
@@ -162,23 +183,31 @@ def _snapshots(stored: Manifest, backend: Backend) -> Iterator[list[Snapshot]]:
 
 
 def _fill(model: nn.Module, optimizer: Any, is_first: bool, checked: _Stored) -> Manifest:
-    (manifest, dense, state), anchors = checked, _anchors_of(model)
+    (manifest, dense, state, staged), anchors = checked, _anchors_of(model)
     with uninterrupted():
         if optimizer is not None:
             optimizer.load_state_dict(state)  # first, since it checks for itself
         with _state_dicts.without_tables():
             model.load_state_dict(dense)
-        for name, anchor in anchors.items():
-            table, stored = anchor.table, manifest.tables[name]
-            had_rule = table.optimizer is not None
-            if is_first or not table._backend.is_shared:
-                with _snapshots(stored, table._backend) as snapshots:
-                    if _state.restore(table, snapshots, stored.metadata):
-                        bundle.note_load(manifest, name, table._backend)
-            _state_dicts.note_load(
-                anchor, not had_rule and name in manifest.settings["follow_torch"]
-            )
+        try:
+            for name, anchor in anchors.items():
+                _fill_table(anchor, manifest, name, staged[name], is_first)
+        except Exception as error:
+            error.add_note("The model is only partly loaded. Load it again before you use it.")
+            raise
     return manifest
+
+
+def _fill_table(
+    anchor: Anchor, manifest: Manifest, name: str, staged: Snapshot | None, is_first: bool
+) -> None:
+    table, backend, stored = anchor.table, anchor.table._backend, manifest.tables[name]
+    had_rule = table.optimizer is not None
+    if not backend.is_mapped and (is_first or not backend.is_shared):
+        with nullcontext([staged]) if staged else _snapshots(stored, backend) as snapshots:
+            if _state.restore(table, snapshots, stored.metadata):
+                bundle.note_load(manifest, name, backend)
+    _state_dicts.note_load(anchor, not had_rule and name in manifest.settings["follow_torch"])
 
 
 def _require_fit(

@@ -1,10 +1,12 @@
 """sparsetable.torch.save and load. test_ddp.py has them on two ranks."""
 
 import copy
+import itertools
 import json
 import os
 import signal
 import tracemalloc
+from contextlib import nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ from torch import nn
 import sparsetable as st
 from sparsetable._checkpoint.folder import LocalFolder
 from sparsetable._checkpoint.npy import Writer
-from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer, load, save
+from sparsetable.torch import Embedding, EmbeddingBag, SparseOptimizer, load, save, shard
 from tests.helpers import contents
+from tests.pytorch.ranks import as_one_rank
 from tests.pytorch.test_following import plain_net
 from tests.pytorch.test_state import assert_same_bits
 from tests.pytorch.twins import KEYS, LR, WIDTH, fit, new_net
@@ -154,6 +157,56 @@ def test_a_signal_handler_may_save_during_a_save(tmp_path, monkeypatch):
     load(tmp_path, fresh)
     assert saved
     assert_same_bits(fresh, run[0])
+
+
+@pytest.mark.parametrize("is_divided", [False, True])
+def test_a_network_that_fails_at_any_request_changes_nothing(monkeypatch, is_divided):
+    system = pytest.importorskip("fsspec.implementations.memory").MemoryFileSystem
+
+    def fetch(*arguments, real=system.cat_file, **options):
+        if next(requests) >= count:
+            raise ConnectionResetError
+        return real(*arguments, **options)
+
+    def held(model, optimizer):
+        tables = [contents(net.layer.table) for net in (model.large, model.bounded)]
+        return tables, model.norm.running_mean.tolist(), len(optimizer.state)
+
+    source, target, url = new_run(), new_run(), f"memory://failing/{is_divided}"
+    fit(*source, 2)
+    save(url, *source)
+    monkeypatch.setattr(system, "cat_file", fetch)
+    with as_one_rank() if is_divided else nullcontext():
+        if is_divided:
+            shard(target[0])
+        before = held(*target)
+        for count in range(100):  # noqa: B007, since `fetch` reads it
+            requests = itertools.count()
+            with suppress(OSError):
+                load(url, *target)
+                break
+            assert held(*target) == before
+        assert count > 10 and held(*target) == held(*source) != before
+    system().rm(url, recursive=True)
+
+
+def test_other_rows_than_a_mapped_tables_change_nothing(tmp_path):
+    model = nn.Sequential(Embedding(2), nn.Linear(2, 1))
+    model[0].table.save(tmp_path / "rows")
+    model[0].table.insert([1])
+    save(tmp_path / "model", model)
+    served = nn.Sequential(Embedding(table=st.load(tmp_path / "rows", mmap=True)), nn.Linear(2, 1))
+    before = served[1].weight.clone()
+    with pytest.raises(ValueError, match="read-only"):
+        load(tmp_path / "model", served)
+    assert torch.equal(served[1].weight, before)
+
+
+def test_a_failure_in_the_second_pass_says_that_the_model_is_partly_loaded(tmp_path):
+    save(tmp_path, *(run := new_run()))
+    run[1].register_load_state_dict_post_hook(lambda _: min(tmp_path.glob("*-keys.npy")).unlink())
+    with pytest.raises(st.CheckpointError, match="partly loaded"):
+        load(tmp_path, *run)
 
 
 def test_damage_to_any_file_changes_nothing(tmp_path):
