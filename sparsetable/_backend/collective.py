@@ -6,7 +6,7 @@ without naming them, such as `len` and `export`, is about this rank's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -49,6 +49,12 @@ def _refuse(*_: object) -> NoReturn:
         "sparsetable.torch.save on every rank; sparsetable.torch.load then fills a model on any "
         "number of ranks, or in one process."
     )
+
+
+class _NoSections(Mapping[str, Section]):
+    """It refuses even on a rank that has no rows, which would pass for an empty table."""
+
+    __getitem__ = __iter__ = __len__ = _refuse
 
 
 class CollectiveBackend:
@@ -279,11 +285,7 @@ class CollectiveBackend:
 
     def snapshot(self, since: str | None = None, state: bool = True) -> Snapshot:
         own = self.local.snapshot(since, state)
-        sections = {
-            name: Section(section.columns, section.rows, chunks=_refuse, erased=_refuse)
-            for name, section in own.sections.items()
-        }
-        return _Withheld(self.config, own.counters, sections, own.is_delta, own=own)
+        return _Withheld(self.config, own.counters, _NoSections(), own.is_delta, own=own)
 
     def restore(self, *snapshots: Snapshot, **settings: Any) -> Outcome:
         """Keep this rank's keys, of snapshots that have at least those."""
@@ -299,7 +301,7 @@ class CollectiveBackend:
 
     def stage(self, *snapshots: Snapshot) -> Snapshot:
         own = self.local.stage(*self.routing.shard_of(snapshots, self.ranks.rank))
-        return _Withheld(snapshots[-1].config, own.counters, {}, own=own)
+        return _Withheld(snapshots[-1].config, own.counters, _NoSections(), own=own)
 
     def sibling(self, device: str) -> Self:
         subject = hash((self.subject, next(self._copies)))

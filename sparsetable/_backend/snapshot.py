@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -117,7 +117,7 @@ class Snapshot:
 
     config: TableConfig
     counters: Counters
-    sections: dict[str, Section]  # by store. One that is left out is empty, or unchanged
+    sections: Mapping[str, Section]  # by store. One that is left out is empty, or unchanged
     is_delta: bool = False
     part_counters: Sequence[Counters] = ()  # of each table that `concatenate` joined
 

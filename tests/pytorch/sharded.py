@@ -308,8 +308,12 @@ def seed_after_reset(rank):
 
 
 def partial_copies(folder):
-    model = new_run()[0]
+    model, tiny = new_run()[0], shard(Embedding(2))
+    tiny.table.insert([1])  # so that the other ranks have none of its rows
     actions = [
+        tiny.state_dict,
+        lambda: tiny.table.astype("qint8"),
+        lambda: freeze(tiny, missing="zeros"),
         model.state_dict,
         lambda: model.bag.table.astype("qint8"),
         lambda: freeze(model, missing="zeros"),
