@@ -5,8 +5,10 @@ that are out of step find that out, and never take one call's bytes for another'
 room for what came at the same point the last time, and only larger messages take a second.
 """
 
+import os
 import pickle
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from enum import Enum
 from itertools import accumulate, pairwise
@@ -57,12 +59,24 @@ class Ranks:
         self._rooms: dict[tuple[int, int], int] = {}
         self._previous = _FAILED, 0
         self._cut_short: str | None = None  # why the last exchange did not end, if it did not
+        self._process, self._turn, self._last_thread = os.getpid(), threading.RLock(), 0
 
     def swap(self, call: Call, subject: int, compose: Callable[[], Messages]) -> Messages:
         """Send what `compose` gives. If that raises on any rank, this raises on all.
 
         Arrays from other ranks come with their rows flat.
         """
+        if os.getpid() != self._process:  # which lacks the group's threads, and would hang
+            raise RuntimeError(
+                "this table is divided among the ranks, so a forked process such as a DataLoader "
+                "worker cannot read or write it. Pass the keys on, and look them up in the rank."
+            )
+        with self._turn:
+            last, self._last_thread = self._last_thread, threading.get_ident()
+            is_crossed = call is Call.ANSWER and last != self._last_thread
+            return self._swap(call, subject, _refuse_threads if is_crossed else compose)
+
+    def _swap(self, call: Call, subject: int, compose: Callable[[], Messages]) -> Messages:
         try:
             messages = compose()
         except Exception as error:
@@ -160,6 +174,14 @@ class Ranks:
 
         self.swap(call, subject, compose)
         return results[0]
+
+
+def _refuse_threads() -> Messages:
+    """Each could get the rows that the other asked for."""
+    raise RuntimeError(
+        "two threads are using tables that are divided among the ranks. Make those calls from one "
+        "thread, so that they are in the same order on every rank."
+    )
 
 
 def _as_bytes(value: Any) -> Array:

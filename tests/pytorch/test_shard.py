@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -177,6 +178,32 @@ def test_a_lost_rank_gives_an_error_within_the_timeout_and_no_row_afterwards(sev
     for (first, second), seconds in (results[loss] for results in several[:-1]):
         assert first.startswith("RuntimeError") and "cut short" in second
         assert seconds < 10 * sharded.TIMEOUT  # and not the 30 minutes of torch's default
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_worker_that_reads_a_divided_table_raises():
+    with as_one_rank():
+        lookup = shard(Embedding(2)).table.lookup
+        options = {"num_workers": 1, "multiprocessing_context": "fork", "timeout": 30}
+        with pytest.raises(RuntimeError, match="a forked process such as a DataLoader"):
+            list(torch.utils.data.DataLoader([1], collate_fn=lookup, **options))
+
+
+def test_a_read_that_another_threads_comes_into_raises(monkeypatch):
+    def swap(*arguments):
+        monkeypatch.undo()
+        asked = ranks.swap(*arguments)
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(table.lookup, [2]).result() == 2
+        return asked
+
+    with as_one_rank():
+        table = shard(Embedding(1)).table
+        table.set([1, 2], [[1], [2]])
+        monkeypatch.setattr(ranks := table._backend.ranks, "swap", swap)
+        with pytest.raises(RuntimeError, match="two threads"):
+            table.lookup([1])
+        assert table.lookup([1]) == 1
 
 
 def test_shard_names_what_it_lacks():
