@@ -56,8 +56,8 @@ def convert(source: PathLike, target: PathLike, options: Options) -> Rows:
         whole_number("--height", options.height, 1)
     folder = Folder.at(source)
     names = folder.names() if folder.exists() else None
-    parts = [n for n in names or () if _parquet.has_suffix(n) and not n.startswith(("_", "."))]
-    is_checkpoint = names is not None and (MANIFEST in names or not parts)
+    parts = _parquet.parts_in(source, names) if names and MANIFEST not in names else []
+    is_checkpoint = names is not None and not parts
     is_to_file = is_checkpoint or _parquet.has_suffix(target)
     if is_to_file and not options.overwrite and files.exists(target):
         raise FileExistsError(f"{files.shown(target)} exists. Replace it with --overwrite.")
@@ -72,7 +72,7 @@ def convert(source: PathLike, target: PathLike, options: Options) -> Rows:
         _refuse(options, "key", "value", source="a checkpoint")
         return with_newest(folder, from_checkpoint)
     with ExitStack() as stack:
-        paths = [os.path.join(source, name) for name in parts] or [os.fspath(source)]
+        paths = parts or [os.fspath(source)]
         file = stack.enter_context(files.reading(paths[0]))
         if (start := file.read(4)) == _parquet.MAGIC or _parquet.has_suffix(paths[0]):
             _refuse(options, "table", source="Parquet")

@@ -1,5 +1,6 @@
 """Parquet files of keys and vectors, read and written a few megabytes at a time."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -14,7 +15,7 @@ from sparsetable._arrays import DTYPES
 from sparsetable._backend.config import TableConfig
 from sparsetable._backend.snapshot import Section, chunk_rows
 from sparsetable._checkpoint import files
-from sparsetable._checkpoint.folder import PathLike
+from sparsetable._checkpoint.folder import Folder, PathLike
 from sparsetable._checks import optional_module
 from sparsetable._paths import as_url
 from sparsetable._store.base import Array, Chunk, Column, widened
@@ -28,6 +29,23 @@ _DTYPE, _HEIGHT = "sparsetable.dtype", "sparsetable.paddle_height"
 
 def has_suffix(path: PathLike) -> bool:
     return re.search(r"\.(parquet|parq|pq)$", str(path), re.IGNORECASE) is not None
+
+
+def parts_in(folder: PathLike, names: list[str]) -> list[str]:
+    """The files among a folder's names and in its partitions, such as day=1; 9 comes before 10."""
+    if "_delta_log" in names:
+        raise ValueError(
+            f"{files.shown(folder)} is a Delta Lake table, whose files also hold rows that were "
+            "replaced or deleted. Export it as plain Parquet first."
+        )
+    parts = []
+    for name in sorted(names, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name)):
+        path = os.path.join(folder, name)
+        if "=" in name and (partition := Folder.at(path)).exists():
+            parts += parts_in(path, partition.names())
+        elif has_suffix(name) and not name.startswith(("_", ".")):
+            parts.append(path)
+    return parts
 
 
 def _library() -> Any:

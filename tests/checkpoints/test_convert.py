@@ -98,6 +98,19 @@ def in_parts(path):
         part.to_parquet(path / f"part-{number}.snappy.parquet")
 
 
+def in_partitions(path):
+    """And then appended to, without any."""
+    rows = frame(year=[2, 10, 10] * 11, day=[1, 1, 2] * 11)
+    rows[:-3].to_parquet(path, partition_cols=["year", "day"])
+    frame()[-3:].to_parquet(path / "more.parquet")
+
+
+def with_newer_parts(path):
+    path.mkdir()
+    frame(embedding=list(ROWS + 1)).to_parquet(path / "part.9.parquet")
+    frame().to_parquet(path / "part.10.parquet")
+
+
 def by_duckdb(path):
     with duckdb.connect() as database:
         database.from_df(frame()).write_parquet(str(path))
@@ -128,6 +141,8 @@ SAVED = {
     "duckdb": (by_duckdb, []),
     "tensors": (as_tensors, []),
     "a folder of parts": (in_parts, []),
+    "partitions": (in_partitions, []),
+    "parts that repeat keys": (with_newer_parts, []),
 }
 
 
@@ -137,6 +152,12 @@ def test_parquet_as_people_save_it(run, tmp_path, way):
     write(tmp_path / "vectors")
     run("convert", "vectors", "table", *options)
     assert as_dict(st.load("table")) == EXPECTED
+
+
+def test_a_delta_lake_table_is_not_taken_for_its_files(run, tmp_path):
+    in_parts(tmp_path / "lake")
+    (tmp_path / "lake" / "_delta_log").mkdir()
+    assert "Delta Lake" in run("convert", "lake", "table", status=1)
 
 
 def with_row(number, row):
