@@ -19,6 +19,11 @@ def from_column(column: Any, shape: tuple[int, ...], name: str, first: int = 0) 
         row = first + position // math.prod(shape[:axes])
         return ValueError(f"row {row:,} of {name} {fault}. Fill that row, or leave it out.")
 
+    if hasattr(column, "get_columns") or hasattr(column, "column_names"):
+        # A Polars or Arrow table, with a column for each element.
+        parts = column.get_columns() if hasattr(column, "get_columns") else column.columns
+        if nulls := [at for part in parts if (at := _first_null(part)) >= 0]:
+            raise refuse(min(nulls), "has a null")
     for size in shape:
         if (lists := _as_lists(column)) is None:
             break

@@ -68,6 +68,13 @@ def test_a_null_among_scalar_rows_is_named(make):
     assert refused(make([1.0, None, 2.0]), "row 1 ", dim=())
 
 
+@pytest.mark.parametrize("make", [pa.table, pa.record_batch, pl.DataFrame])
+def test_a_null_in_a_table_with_a_column_for_each_element_is_named(make):
+    assert refused(make({"x": [1.0, 2.0, None], "y": [4.0, None, 6.0]}), "row 1 .* has a null")
+    (table := st.SparseTable(2)).set([1, 2], make({"x": [1.0, 2.0], "y": [3.0, 4.0]}))
+    assert table.values().tolist() == [[1, 3], [2, 4]]
+
+
 def test_large_integers_keep_their_digits():
     table, rows = st.SparseTable(2, dtype="uint64"), [[2**64 - 1, 1], [2**53 + 1, 0]]
     for column in pd.Series(rows), pa.array(rows, pa.list_(pa.uint64())):
