@@ -16,6 +16,7 @@ from sparsetable._store.base import Array, matrix
 from sparsetable._store.signals import uninterrupted
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.torch import _plain
+from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._bridge import to_tensor
 from sparsetable.torch._private import FORWARD_HOOKS
 from sparsetable.torch._wrappers import first_layers, layers_of, unwrapped
@@ -27,7 +28,7 @@ _FORWARDS: dict[Any, Any] = {
     EmbeddingBag.forward: _plain.embedding_bag,
     EmbeddingBagCollection.forward: _plain.collection,
 }
-_KEPT = ("training", "embedding_dim", "padding_idx", "mode", "include_last_offset")
+_KEPT = ("embedding_dim", "padding_idx")  # properties of the layers
 
 
 def freeze(model: nn.Module, *, missing: str | None = None, dtype: Any = None) -> Any:
@@ -89,9 +90,13 @@ def _imitate(layer: nn.Module, plain: Any, memo: dict[int, Any]) -> None:
             f"{type(layer).__name__} overrides a sparsetable layer's forward, which freeze cannot "
             "copy. Make it an nn.Module that holds the layer and calls it."
         )
-    for name in *_KEPT, *FORWARD_HOOKS:
+    added = [name for name in vars(layer) if not name.startswith("_")]  # as by a subclass
+    added += [n for n, p in layer.named_parameters(recurse=False) if not isinstance(p, Anchor)]
+    for name in *_KEPT, *FORWARD_HOOKS, *added:
         if hasattr(layer, name):
             setattr(plain, name, copy.deepcopy(getattr(layer, name), memo))
+    for name, buffer in layer.named_buffers(recurse=False):
+        plain.register_buffer(name, copy.deepcopy(buffer, memo))
     for name, child in layer.named_children():
         plain.add_module(name, copy.deepcopy(child, memo))
     plain.forward = _plain.Method(_FORWARDS[type(layer).forward], plain)

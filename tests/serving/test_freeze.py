@@ -152,6 +152,16 @@ def test_unseen_keys_must_be_agreed_to_read_as_zeros():
     assert not stt.freeze(model, missing="zeros")["users"](torch.tensor([3])).any()
 
 
+def test_what_a_user_added_to_a_layer_is_kept():
+    layer, keys = stt.Embedding(table=table(4)), torch.from_numpy(KEYS)
+    layer.scale, layer.bias = 2, torch.nn.Parameter(torch.arange(4.0))
+    layer.register_buffer("mask", torch.tensor([1, 0, 1, 1]))
+    layer.register_forward_hook(lambda own, _, rows: (rows * own.scale + own.bias) * own.mask)
+    plain = stt.freeze(layer)
+    assert torch.equal(plain(keys), layer(keys)) and plain.bias is not layer.bias
+    assert {"bias", "mask"} < plain.state_dict().keys()
+
+
 def test_what_it_cannot_copy_or_read_raises():
     class Doubled(stt.Embedding):
         def forward(self, input):
