@@ -159,6 +159,7 @@ def test_a_signal_handler_may_save_during_a_save(tmp_path, monkeypatch):
     assert_same_bits(fresh, run[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_divided", [False, True])
 def test_a_network_that_fails_at_any_request_changes_nothing(monkeypatch, is_divided):
     system = pytest.importorskip("fsspec.implementations.memory").MemoryFileSystem
