@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import sparsetable as st
+from sparsetable._store.futures import side_by_side
 from sparsetable._store.lock import Lock
 
 KEYS = np.arange(20_000)
@@ -163,3 +164,17 @@ def test_an_interrupted_wait_leaves_the_lock_usable(held, wanted):
     signal.signal(signal.SIGUSR1, before)
     done.set()
     assert enters(lock.writing).wait(30)
+
+
+@pytest.mark.parametrize("room", [0, 1, 3])
+def test_jobs_side_by_side_are_waited_for_however_few_threads_can_start(monkeypatch, room):
+    def start(thread, real=threading.Thread.start):
+        if next(started) >= room:
+            raise RuntimeError("can't start new thread")
+        real(thread)
+
+    started, done = iter(range(9)), []
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(ZeroDivisionError):
+        side_by_side(lambda: 1 / 0, [lambda: done.append(time.sleep(0.05))] * 3)
+    assert len(done) == room

@@ -3,17 +3,11 @@
 An executor would not do: it takes no work once the main thread has returned, or in `atexit`.
 """
 
-import sys
 import threading
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable
 from queue import Queue
 
-
-def _start(threads: Iterable[threading.Thread]) -> None:
-    with suppress(RuntimeError):  # the interpreter is ending, or has no more threads
-        for thread in () if sys.is_finalizing() else threads:
-            thread.start()
+from sparsetable._store.futures import side_by_side, try_to_start
 
 
 class Behind:
@@ -26,7 +20,7 @@ class Behind:
         self._calls = Queue[Callable[[], None] | None](most)
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._errors = list[BaseException]()
-        _start([self._thread] if most else ())
+        try_to_start([self._thread] if most else ())
 
     def _serve(self) -> None:
         while call := self._calls.get():
@@ -75,12 +69,6 @@ def pipeline(
         except BaseException as error:
             errors.append(error)
 
-    helpers = [threading.Thread(target=work) for _ in range(threads - 1)]
-    try:
-        _start(helpers)
-        work()
-    finally:
-        for helper in filter(threading.Thread.is_alive, helpers):
-            helper.join()
+    side_by_side(work, [work] * (threads - 1))
     if errors:
         raise errors.pop(0)

@@ -1,9 +1,11 @@
 """Work that is started before its result is wanted, as by `prefetch`."""
 
 import os
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,6 +25,24 @@ def at_once(work: Callable[..., Any], *arguments: Any) -> Future[Any]:
 
 def _in_own_thread(job: Callable[[], object]) -> None:
     threading.Thread(target=job, daemon=True).start()
+
+
+def try_to_start(threads: Iterable[threading.Thread]) -> None:
+    """The caller does the work of those that do not start."""
+    with suppress(RuntimeError):  # the interpreter is ending, or has no more threads
+        for thread in () if sys.is_finalizing() else threads:
+            thread.start()
+
+
+def side_by_side(own: Callable[[], object], others: Iterable[Callable[[], object]]) -> None:
+    """Run `own` here and each other job in a thread, if one can be started, and wait for all."""
+    threads = [threading.Thread(target=job) for job in others]
+    try:
+        try_to_start(threads)
+        own()
+    finally:
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join()
 
 
 class Background(Future[Any]):

@@ -4,10 +4,10 @@ import errno
 import fcntl
 import os
 import secrets
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from sparsetable._store.base import Array
 from sparsetable._store.cpu.runtime import kernels
+from sparsetable._store.futures import side_by_side
 from sparsetable._store.spill.reads import read_in_turn, read_together
 
 Fill: TypeAlias = Callable[[Array], None]
@@ -104,11 +105,11 @@ class File:
         data = _aligned(-(-end // _BLOCK) * _BLOCK)
         data[:lead], data[end:] = self._partial, 0
         fill(data[lead:end])
-        partial, written = data[end - end % _BLOCK : end].copy(), 0
+        last, written = data[end - end % _BLOCK : end].copy(), 0
         with _explained("write to", self._folder):
             while written < len(data):
                 written += os.pwrite(self.descriptor, data[written:], self.size - lead + written)
-        self.size, self._partial = self.size + nbytes, partial
+        self.size, self._partial = self.size + nbytes, last
         self.drop_from_cache()
 
     def drop_from_cache(self) -> None:
@@ -165,14 +166,9 @@ def _read(reads: Array, buffer: Array, is_direct: bool) -> int:
     """Returns an errno, or 0."""
     # The kernel's queue would do reads through the page cache one by one.
     if len(reads) > 1 and not (is_direct and read_together(reads, buffer)):
-        count = min(_THREADS, len(reads) // 8)
-        jobs = [(reads[number::count], buffer) for number in range(count)]
-        threads = [threading.Thread(target=read_in_turn, args=job) for job in jobs]
-        with suppress(RuntimeError):  # the interpreter is ending, or has no more threads
-            for thread in threads:
-                thread.start()
-        for thread in filter(threading.Thread.is_alive, threads):
-            thread.join()
+        count = max(min(_THREADS, len(reads) // 8), 1)
+        own, *others = (partial(read_in_turn, reads[at::count], buffer) for at in range(count))
+        side_by_side(own, others)
     return read_in_turn(reads, buffer)
 
 
