@@ -3,13 +3,10 @@
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-import fsspec
-import pyarrow as pa
-
 import sparsetable as st
 from sparsetable import cli
 
-from .workload import BATCH, ROWS, WIDTHS, filled, random_keys
+from .workload import BATCH, ROWS, WIDTHS, extra, filled, random_keys
 
 
 class _Filled:
@@ -21,11 +18,12 @@ class _Filled:
 
 class Columns(_Filled):
     def setup(self, width: int) -> None:
+        self.arrow = extra("pyarrow")
         super().setup(width)
-        self.batch = pa.table(self.table).slice(0, BATCH)
+        self.batch = self.arrow.table(self.table).slice(0, BATCH)
 
     def time_arrow_stream(self, _: int) -> None:
-        for _batch in pa.RecordBatchReader.from_stream(self.table):
+        for _batch in self.arrow.RecordBatchReader.from_stream(self.table):
             pass
 
     def time_set_from_arrow(self, _: int) -> None:
@@ -40,6 +38,7 @@ class Columns(_Filled):
 
 class Parquet(_Filled):
     def setup(self, width: int) -> None:
+        extra("pyarrow")
         super().setup(width)
         self.directory = TemporaryDirectory()
         self.table.save(Path(self.directory.name, "table"))
@@ -61,11 +60,12 @@ class Parquet(_Filled):
 
 class Url(_Filled):
     def setup(self, width: int) -> None:
+        self.files = extra("fsspec").filesystem("memory")
         super().setup(width)
         self.table.save("memory://table")
 
     def teardown(self, _: int) -> None:
-        fsspec.filesystem("memory").rm("table", recursive=True)
+        self.files.rm("table", recursive=True)
 
     def time_save(self, _: int) -> None:
         self.table.save("memory://table")

@@ -327,6 +327,18 @@ def test_it_needs_no_framework():
     """)
 
 
+def test_the_benchmarks_are_found_without_any_extra():
+    """asv times other commits in an environment of its own, which has none."""
+    run_python("""
+        import importlib, pkgutil, sys
+        for name in "torch", "cupy", "ray", "pandas", "scipy", "pyarrow", "fsspec":
+            sys.modules[name] = None
+        for module in pkgutil.iter_modules(["asv_benchmarks"], "asv_benchmarks."):
+            importlib.import_module(module.name)
+        assert "asv_benchmarks.bench_columns" in sys.modules
+    """)
+
+
 @pytest.mark.parametrize(
     ("count", "error"), [(0, ValueError), (10**6, ValueError), (1.5, TypeError)]
 )
