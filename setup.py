@@ -1,6 +1,6 @@
 """Builds the Cython modules. Everything else is in pyproject.toml.
 
-SPARSETABLE_BUILD=portable leaves out OpenMP and all that is special to x86 or Linux.
+SPARSETABLE_BUILD=portable leaves out OpenMP and all that is special to x86, Arm or Linux.
 SPARSETABLE_BUILD=sanitize adds AddressSanitizer, UBSan and Cython's bounds checks.
 """
 
@@ -18,6 +18,7 @@ from setuptools.errors import CCompilerError
 # No contraction and no fast-math: results are the same bits on every instruction set.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 FLAGS += ["-fno-strict-aliasing", "-Wno-unused-function", "-Wno-maybe-uninitialized"]
+FLAGS += ["-fsigned-char"]  # as on x86; on Arm, Linux's char is unsigned
 AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
 X86_ONLY = {"isa_avx2": AVX2, "isa_avx512": AVX512}
@@ -29,7 +30,8 @@ BUILD_FLAGS = {
     "portable": ["-DST_PORTABLE"],
     "sanitize": [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"],
 }[BUILD]
-IS_X86 = sysconfig.get_platform().endswith("x86_64") and BUILD != "portable"
+PLATFORM = "" if BUILD == "portable" else sysconfig.get_platform()
+IS_X86, IS_ARM = PLATFORM.endswith("x86_64"), PLATFORM.endswith(("aarch64", "arm64"))
 # The kernels rely on `inline` to compile a loop for each usual width, and GCC takes it as a hint.
 INLINE = [] if BUILD == "sanitize" else ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 PACKAGE = Path("sparsetable")
@@ -42,7 +44,11 @@ def extension(source: Path) -> Extension:
         language="c++",
         include_dirs=[numpy.get_include(), "sparsetable/_store", "sparsetable/_store/cpu"],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("ST_X86", f"{IS_X86:d}")],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+            ("ST_X86", f"{IS_X86:d}"),
+            ("ST_ARM", f"{IS_ARM:d}"),
+        ],
         extra_compile_args=FLAGS + INLINE + X86_ONLY.get(source.stem, []) + BUILD_FLAGS,
         extra_link_args=[*BUILD_FLAGS],
     )

@@ -8,6 +8,8 @@
 
 #if ST_X86
 #include <immintrin.h>
+#elif ST_ARM
+#include <arm_neon.h>
 #endif
 
 namespace st {
@@ -39,6 +41,11 @@ ST_FN unsigned match_five(const uint64_t* words, uint64_t word) {
   __m256i four = _mm256_loadu_si256((const __m256i*)words);
   four = _mm256_cmpeq_epi64(four, _mm256_set1_epi64x(word));
   return _mm256_movemask_pd(_mm256_castsi256_pd(four)) | (words[4] == word) << 4;
+#elif ST_ARM
+  uint64x2_t wanted = vdupq_n_u64(word);
+  uint32x4_t low = vreinterpretq_u32_u64(vceqq_u64(vld1q_u64(words), wanted));
+  uint32x4_t high = vreinterpretq_u32_u64(vceqq_u64(vld1q_u64(words + 2), wanted));
+  return vaddvq_u32(vuzp1q_u32(low, high) & uint32x4_t{1, 2, 4, 8}) | (words[4] == word) << 4;
 #else
   return (words[0] == word) | (words[1] == word) << 1 | (words[2] == word) << 2 |
          (words[3] == word) << 3 | (words[4] == word) << 4;
@@ -119,6 +126,17 @@ ST_FN void widen_vector(float* to, const u16* row) {
 ST_FN void narrow_vector(u16* to, const float* row) {
   _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(_mm256_loadu_ps(row), 0));
 }
+#elif ST_ARM
+enum { FLOAT16_LANES = 8 };
+ST_FN void widen_vector(float* to, const u16* row) {
+  float16x8_t halves = vreinterpretq_f16_u16(vld1q_u16(row));
+  vst1q_f32(to, vcvt_f32_f16(vget_low_f16(halves)));
+  vst1q_f32(to + 4, vcvt_high_f32_f16(halves));
+}
+ST_FN void narrow_vector(u16* to, const float* row) {
+  float16x8_t halves = vcvt_high_f16_f32(vcvt_f16_f32(vld1q_f32(row)), vld1q_f32(row + 4));
+  vst1q_u16(to, vreinterpretq_u16_f16(halves));
+}
 #else
 enum { FLOAT16_LANES = 0 };
 ST_FN void widen_vector(float*, const u16*) {}
@@ -166,6 +184,16 @@ ST_FN FloatMode use_ieee_mode() {
   return mode;
 }
 ST_FN void restore_mode(FloatMode mode) { if (mode & 0xe040) _mm_setcsr(mode); }
+#elif ST_ARM
+typedef uint64_t FloatMode;  // FPCR, in which zero is IEEE's mode
+ST_FN void set_mode(FloatMode mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+ST_FN FloatMode use_ieee_mode() {
+  FloatMode mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  if (mode) set_mode(0);
+  return mode;
+}
+ST_FN void restore_mode(FloatMode mode) { if (mode) set_mode(mode); }
 #else
 typedef std::fenv_t FloatMode;
 ST_FN FloatMode use_ieee_mode() {
