@@ -2,9 +2,11 @@
 
 SPARSETABLE_BUILD=portable leaves out OpenMP and all that is special to x86, Arm or Linux.
 SPARSETABLE_BUILD=sanitize adds AddressSanitizer, UBSan and Cython's bounds checks.
+SPARSETABLE_BUILD=manylinux puts GCC's OpenMP library in the package, for auditwheel to leave alone.
 """
 
 import os
+import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -27,6 +29,7 @@ BUILD = os.environ.get("SPARSETABLE_BUILD", "")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=pointer-overflow,nonnull-attribute"]
 BUILD_FLAGS = {
     "": [],
+    "manylinux": [],
     "portable": ["-DST_PORTABLE"],
     "sanitize": [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"],
 }[BUILD]
@@ -58,13 +61,25 @@ class BuildExt(build_ext):
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
         if BUILD != "portable" and self.has_openmp():
-            for module in self.extensions:
-                if module.name.endswith(".threads"):
-                    module.extra_compile_args.append("-fopenmp")
-                    module.extra_link_args.append("-fopenmp")
+            threads = next(module for module in self.extensions if module.name.endswith(".threads"))
+            threads.extra_compile_args.append("-fopenmp")
+            threads.extra_link_args.append("-fopenmp")
+            if BUILD == "manylinux":
+                self.bundle_openmp(threads)
         else:
             self.warn("this compiler has no OpenMP, so sparsetable will use one thread")
         super().build_extensions()
+
+    def bundle_openmp(self, module: Extension) -> None:
+        """Under its own name, as torch has it, so that a process loads only the first of the two.
+
+        auditwheel would rename it, and two pools of threads would then spin against each other.
+        """
+        name, folder = "libgomp.so.1", Path(self.get_ext_fullpath(module.name)).parent
+        find = [*self.compiler.compiler, f"-print-file-name={name}"]
+        folder.mkdir(parents=True, exist_ok=True)
+        self.copy_file(subprocess.check_output(find, text=True).strip(), str(folder / name))
+        module.runtime_library_dirs.append("$ORIGIN")
 
     def has_openmp(self) -> bool:
         with tempfile.TemporaryDirectory() as folder:
