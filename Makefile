@@ -7,7 +7,7 @@ DEV := .venv/dev.installed
 ASV := .venv/asv.machine
 
 .PHONY: demo test test-slow lint sanitize portable gpu-check gpu-sanitize wheel-check soak hosts \
-	scoreboard bench bench-check bench-compare bench-history clean
+	arm-check scoreboard bench bench-check bench-compare bench-history clean
 .PRECIOUS: .venv/%.installed
 
 demo: .venv/examples.installed
@@ -53,6 +53,10 @@ gpu-sanitize: $(DEV)
 
 wheel-check: $(DEV)
 	$(BIN)/python -m tests.check_install $(or $(ARGS),$(PYTHON))
+
+# Needs apt, and its packages g++-aarch64-linux-gnu and qemu-user.
+arm-check: $(DEV)
+	$(BIN)/python -m tests.check_arm $(ARGS)
 
 soak: $(DEV)
 	$(BIN)/python -m tests.soak $(ARGS)
