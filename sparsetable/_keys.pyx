@@ -71,7 +71,7 @@ cdef inline bint fits(integer, uint64_t* bits) except -1:
     return not overflow
 
 
-cdef inline object as_int(value):
+cdef object as_int(value):
     """`value` as a Python int, or None if it is no integer."""
     if type(value) is int:
         return value
