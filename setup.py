@@ -1,10 +1,12 @@
 """Builds the Cython modules. Everything else is in pyproject.toml.
 
-SPARSETABLE_BUILD=portable leaves out OpenMP and all that is special to x86 or Linux.
+SPARSETABLE_BUILD=portable leaves out OpenMP and all that is special to x86, Arm or Linux.
 SPARSETABLE_BUILD=sanitize adds AddressSanitizer, UBSan and Cython's bounds checks.
+SPARSETABLE_BUILD=manylinux puts GCC's OpenMP library in the package, for auditwheel to leave alone.
 """
 
 import os
+import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -18,6 +20,7 @@ from setuptools.errors import CCompilerError
 # No contraction and no fast-math: results are the same bits on every instruction set.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
 FLAGS += ["-fno-strict-aliasing", "-Wno-unused-function", "-Wno-maybe-uninitialized"]
+FLAGS += ["-fsigned-char"]  # as on x86; on Arm, Linux's char is unsigned
 AVX2 = ["-mavx2", "-mf16c", "-mbmi", "-mbmi2", "-mpopcnt", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512"]
 X86_ONLY = {"isa_avx2": AVX2, "isa_avx512": AVX512}
@@ -26,10 +29,12 @@ BUILD = os.environ.get("SPARSETABLE_BUILD", "")
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize=pointer-overflow,nonnull-attribute"]
 BUILD_FLAGS = {
     "": [],
+    "manylinux": [],
     "portable": ["-DST_PORTABLE"],
     "sanitize": [*SANITIZERS, "-fno-sanitize-recover=all", "-O1", "-g1"],
 }[BUILD]
-IS_X86 = sysconfig.get_platform().endswith("x86_64") and BUILD != "portable"
+PLATFORM = "" if BUILD == "portable" else sysconfig.get_platform()
+IS_X86, IS_ARM = PLATFORM.endswith("x86_64"), PLATFORM.endswith(("aarch64", "arm64"))
 # The kernels rely on `inline` to compile a loop for each usual width, and GCC takes it as a hint.
 INLINE = [] if BUILD == "sanitize" else ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
 PACKAGE = Path("sparsetable")
@@ -42,7 +47,11 @@ def extension(source: Path) -> Extension:
         language="c++",
         include_dirs=[numpy.get_include(), "sparsetable/_store", "sparsetable/_store/cpu"],
         depends=[str(header) for header in PACKAGE.rglob("*.h")],
-        define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("ST_X86", f"{IS_X86:d}")],
+        define_macros=[
+            ("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"),
+            ("ST_X86", f"{IS_X86:d}"),
+            ("ST_ARM", f"{IS_ARM:d}"),
+        ],
         extra_compile_args=FLAGS + INLINE + X86_ONLY.get(source.stem, []) + BUILD_FLAGS,
         extra_link_args=[*BUILD_FLAGS],
     )
@@ -52,13 +61,25 @@ class BuildExt(build_ext):
     def build_extensions(self) -> None:
         self.parallel = self.parallel or os.cpu_count()
         if BUILD != "portable" and self.has_openmp():
-            for module in self.extensions:
-                if module.name.endswith(".threads"):
-                    module.extra_compile_args.append("-fopenmp")
-                    module.extra_link_args.append("-fopenmp")
+            threads = next(module for module in self.extensions if module.name.endswith(".threads"))
+            threads.extra_compile_args.append("-fopenmp")
+            threads.extra_link_args.append("-fopenmp")
+            if BUILD == "manylinux":
+                self.bundle_openmp(threads)
         else:
             self.warn("this compiler has no OpenMP, so sparsetable will use one thread")
         super().build_extensions()
+
+    def bundle_openmp(self, module: Extension) -> None:
+        """Under its own name, as torch has it, so that a process loads only the first of the two.
+
+        auditwheel would rename it, and two pools of threads would then spin against each other.
+        """
+        name, folder = "libgomp.so.1", Path(self.get_ext_fullpath(module.name)).parent
+        find = [*self.compiler.compiler, f"-print-file-name={name}"]
+        folder.mkdir(parents=True, exist_ok=True)
+        self.copy_file(subprocess.check_output(find, text=True).strip(), str(folder / name))
+        module.runtime_library_dirs.append("$ORIGIN")
 
     def has_openmp(self) -> bool:
         with tempfile.TemporaryDirectory() as folder:
