@@ -12,7 +12,7 @@ from sparsetable.lod import LoDTensor
 from sparsetable.selected_rows import SelectedRows
 from sparsetable.table import SparseTable
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

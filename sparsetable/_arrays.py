@@ -201,7 +201,7 @@ def as_rows(
     else:
         values = cast(device, values, dtype, name, casting)
     if device is CPU and not values.ndim:  # as below, in a fifth of the time
-        return np.ndarray((keys.size, layout.width), dtype, values.reshape(1), strides=(0, 0))
+        return np.ndarray((keys.size, layout.width), values.dtype, values.reshape(1), 0, (0, 0))
     if values.shape != wanted and (keys.size or values.shape != (0,)):
         try:
             values = device.xp.broadcast_to(values, wanted)

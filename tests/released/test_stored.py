@@ -1,4 +1,4 @@
-"""What release 0f99251 stored still loads, and trains on to the bits that it gave."""
+"""What earlier releases stored still loads, and trains on to the bits that they gave."""
 
 import json
 import pickle
@@ -9,13 +9,14 @@ import pytest
 import torch
 
 import sparsetable as st
-from tests.released import cases
+from tests.released import cases, second
 
 STORED = Path(__file__).parent / "stored"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 CHECKPOINTS = [name for name in EXPECTED if (STORED / name).is_dir()]
 PICKLES = [name for name in EXPECTED if name.endswith(".pickle")]
 TABLE_PICKLES = [name for name in PICKLES if name not in ("selected-rows.pickle", "sharded.pickle")]
+SECOND = json.loads((second.STORED / "expected.json").read_text())
 
 
 def unpickled(name):
@@ -88,3 +89,14 @@ def test_a_pickled_model_and_its_optimizer_train_on():
 def test_state_dicts_train_on_in_a_new_model():
     model, optimizer = cases.from_state_dicts(STORED / "state-dicts.pt")
     assert cases.resume_model(model, optimizer) == EXPECTED["state-dicts.pt"]
+
+
+@pytest.mark.parametrize("name", SECOND)
+def test_the_forms_that_the_second_release_added(name):
+    assert second.resume(name) == SECOND[name]
+
+
+@pytest.mark.parametrize("name", ["qint8", "qint4"])
+def test_a_quantized_checkpoint_is_mapped(name):
+    table = st.load(second.STORED / name, mmap=True)
+    assert cases.digest(table.lookup(second.batch(1)["history"])) == SECOND[name]
