@@ -75,12 +75,11 @@ def host_rows(grad: Tensor, width: int) -> Array:
 def copy_to_rows(grad: Tensor, device: Device, width: int) -> tuple[Array, float | None]:
     """A copy of a gradient, which may be the caller's buffer or a dense parameter's gradient.
 
-    With it comes its largest magnitude, if that was free to find.
+    With it comes its largest magnitude, if that was free to find. `device` must be active.
     """
     if device is CPU:
         return kernels.copy_and_largest(host_rows(grad, width))
     grad = (grad.to_dense() if grad.is_sparse else grad).detach()
     once = unrepeated(grad.stride())  # the gradient of a sum is broadcast
-    with active(device):
-        rows = device.xp.broadcast_to(device.asarray(grad[once]).copy(), grad.shape)
-        return rows.reshape(-1, width), None
+    rows = device.xp.broadcast_to(device.asarray(grad[once]).copy(), grad.shape)
+    return rows.reshape(-1, width), None

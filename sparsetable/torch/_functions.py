@@ -45,12 +45,9 @@ def lookup(backend: Backend, keys: Array) -> Tensor:
 def lookup_gradient(backend: Backend, keys: Array, grad: Tensor) -> Gradient:
     """Autograd has checked that `grad` has the result's shape."""
     device, layout = backend.device, backend.config.layout
-    rows, largest = copy_to_rows(grad, device, layout.width)
-    term = Gradient(keys.ravel(), rows, None, None, None, largest)
-    if layout.padding_key is None:
-        return term
     with active(device):
-        return term.without(layout.padding_key)
+        rows, largest = copy_to_rows(grad, device, layout.width)
+        return Gradient(keys.ravel(), rows, None, None, None, largest).without(layout.padding_key)
 
 
 class Lookup(Function):
@@ -99,8 +96,8 @@ def pool_gradient(backend: Backend, bags: Bags, winners: Array | None, grad: Ten
     is_small = device is CPU and winners is None and elements <= _SUMMED_AT_ONCE
     if is_small and (summed := summed_bag_gradient(layout, bags, host_rows(grad, layout.width))):
         return summed.without(layout.padding_key)
-    rows, _ = copy_to_rows(grad, device, layout.width)
     with active(device):
+        rows, _ = copy_to_rows(grad, device, layout.width)
         return bag_gradient(backend, bags, rows, winners).without(layout.padding_key)
 
 
