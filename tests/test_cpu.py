@@ -14,7 +14,7 @@ from sparsetable._backend.routing import RoutedBatch, Routing
 from sparsetable._store.base import Gradient
 from sparsetable._store.cpu import runtime
 from sparsetable._store.cpu.threads import OPENMP
-from tests.helpers import FLOAT_DTYPES, OPTIMIZERS, contents, run_python, train
+from tests.helpers import FLOAT_DTYPES, OPTIMIZERS, contents, each_optimizer, run_python, train
 
 
 def measures_memory(test):
@@ -126,6 +126,37 @@ def test_a_step_of_any_width_has_the_bits_of_numpys(threads, width, distinct):
     assert np.array_equal(table.usage(unique)[1], 1 + np.bincount(inverse))
     dense = st.ops.add_to_dense(st.SelectedRows(inverse, grad), rows.copy())
     assert dense.tobytes() == (rows + sums).tobytes()
+
+
+@each_optimizer
+@pytest.mark.parametrize("width", [1, 4, 8, 16, 32, 64])
+def test_rows_that_are_stepped_in_place_have_the_bits_of_those_in_tiles(optimizer, width):
+    if isinstance(optimizer, st.optim.RowwiseAdagrad):
+        optimizer = st.optim.Adagrad(0.1)  # the only rule in which a column depends on others
+    narrow, wide = (st.EmbeddingTable(w, optimizer=optimizer) for w in (width, width + 2))
+    rng, keys = np.random.default_rng(0), np.arange(500)
+    wide.set(keys, rng.standard_normal((len(keys), width + 2)))
+    narrow.set(keys, wide[keys][:, :width])
+    for _ in range(3):
+        batch, grad = rng.choice(keys, 700), rng.standard_normal((700, width + 2), np.float32)
+        wide.update(batch, grad)
+        narrow.update(batch, grad[:, :width])
+    expected = {"rows": wide[keys], **wide.state(keys)}
+    for name, column in {"rows": narrow[keys], **narrow.state(keys)}.items():
+        assert column.tobytes() == expected[name][:, :width].tobytes()
+
+
+@pytest.mark.parametrize("width", [1, 4, 8, 16, 32, 64])
+@pytest.mark.parametrize("decay", [0, 0.1])
+def test_rowwise_adagrad_in_place_follows_its_formula(width, decay):
+    table = st.EmbeddingTable(width, optimizer=st.optim.RowwiseAdagrad(0.1, weight_decay=decay))
+    keys, rng = np.arange(300), np.random.default_rng(0)
+    rows, sums = table.lookup(keys).astype(float), 0
+    for _ in range(3):
+        table.update(keys, grad := rng.standard_normal(rows.shape, np.float32))
+        sums += np.square(grad := grad + decay * rows).mean(axis=1, keepdims=True)
+        rows -= 0.1 * grad / (np.sqrt(sums) + table.optimizer.eps)
+    np.testing.assert_allclose(table[keys], rows, atol=1e-5)
 
 
 @pytest.mark.parametrize("width", [1, 2, 3])

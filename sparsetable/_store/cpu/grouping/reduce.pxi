@@ -48,7 +48,8 @@ cdef void add_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     for g in range(part.groups):
         part.slots[g] = key_of(job.groups.seed, part.hashes[g])
     for g in range(-min(ahead, part.groups), part.groups):
-        prefetch_row(row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)]), row.nbytes, FAR)
+        to = row_at(job.rows, part.slots[min(g + ahead, part.groups - 1)])
+        prefetch_row(to, row.nbytes, WRITE)
         if g < 0 or <uint64_t>part.slots[g] >= job.height:
             continue
         to = row_at(job.rows, part.slots[g])

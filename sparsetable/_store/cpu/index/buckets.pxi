@@ -87,20 +87,26 @@ cdef void probe(
     """Find up to CHUNK hashes. One that spilled is prefetched again and retried next round."""
     cdef Index index = shared[0]
     cdef Bucket* at[CHUNK + AHEAD]
-    cdef int pending[CHUNK]
-    cdef Py_ssize_t i, j, count, waiting = 0, rounds = 0
-    cdef Py_ssize_t more
+    cdef uint32_t pending[CHUNK]
+    cdef int32_t beyond[CHUNK]  # how far past the entries in use the first match is
+    cdef uint8_t spills[CHUNK + LINE]
+    cdef uint32_t entry
+    cdef Py_ssize_t i, j, count, waiting, more, rounds = 0
     find_homes(index, hashes, n, at)
     for i in range(min(n, AHEAD)):
         prefetch(at[i])
     for i in range(AHEAD):
         at[n + i] = index.buckets
-    for i in range(n):
+    for i in range(n):  # whatever vectorises is left to the next loop
         prefetch(at[i + AHEAD])
-        more = look(at[i], hashes[i], &slots[i])
-        prefetch(at[i] + more)
-        pending[waiting] = i
-        waiting += more
+        entry = lowest_bit(match_five(at[i].hashes, hashes[i]) | 1 << ENTRIES)
+        pending[i] = (&at[i].slots[0])[entry]  # past the last one is still in the bucket
+        beyond[i] = entry - at[i].count
+    for i in range(n):
+        slots[i], spills[i] = <int64_t>pending[i] if beyond[i] < 0 else -1, beyond[i] == 0
+    waiting = list_flagged(spills, n, pending)
+    for j in range(waiting):
+        prefetch(at[pending[j]] + 1)
     while waiting and rounds < LONGEST_RUN:
         count, waiting, rounds = waiting, 0, rounds + 1
         for j in range(count):

@@ -3,7 +3,7 @@
 # One thread takes a table. The forward pass then reads each distinct row once, the backward pass
 # sums by the numbers, and the step has nothing left to group.
 #
-# Uses: arrays, index/buckets, reading/pool, reading/plain_sums, grouping/group, joint/bags
+# Uses: arrays, index/buckets, reading/pool, grouping/group, joint/bags
 
 
 cdef enum:

@@ -133,25 +133,6 @@ cdef void point_at_rows(
         rows[places[i]] = cell(table, VALUES, slots[i]) if slots[i] >= 0 else spare + i * nbytes
 
 
-cdef inline Py_ssize_t list_flagged(uint8_t* flags, Py_ssize_t n, uint32_t* places) noexcept nogil:
-    """np.flatnonzero, of flags that are 0 or 1 and have a line of room after them.
-
-    The caller's loop can then vectorise, which one that listed places as it went could not.
-    """
-    cdef Py_ssize_t i, j, count = 0
-    cdef uint64_t word, bits
-    memset(flags + n, 0, LINE)
-    for i in range(pieces(n, LINE)):
-        bits = 0
-        for j in range(8):
-            memcpy(&word, flags + LINE * i + 8 * j, 8)
-            bits |= word * 0x0102040810204080ULL >> 56 << 8 * j  # a bit for each byte
-        while bits:
-            places[count] = LINE * i + lowest_bit(bits)
-            bits, count = bits & bits - 1, count + 1
-    return count
-
-
 cdef inline Py_ssize_t look_at_homes(
     const Table* table, const uint64_t* hashes, Bucket** homes, Py_ssize_t n, char** rows,
     uint32_t* places, bint is_cached,

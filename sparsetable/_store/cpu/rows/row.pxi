@@ -90,7 +90,7 @@ cdef inline Py_ssize_t chunk_for(Py_ssize_t nbytes) noexcept nogil:
 
 cdef enum Prefetch:
     READ
-    WRITE
+    WRITE  # takes the line from other cores too; a read would leave the store to wait for that
     FAR  # only to the second-level cache, which lets more misses be under way at once
 
 
@@ -115,14 +115,14 @@ cdef inline void prefetch_row(const char* row, Py_ssize_t nbytes, Prefetch how) 
 
 
 cdef inline void prefetch_rows(Matrix rows, const int64_t* index, Py_ssize_t n) noexcept nogil:
-    """The loops are tight so that the page walks overlap."""
+    """For writing. The loops are tight so that the page walks overlap."""
     cdef Py_ssize_t i, at = 0
     while at < min(rows.stride, 32 * LINE):
         for i in range(n):
-            prefetch_far(row_at(rows, index[i]) + at)
+            prefetch_to_write(row_at(rows, index[i]) + at)
         at += LINE
     for i in range(n if rows.stride % LINE and LINE % rows.stride else 0):  # they straddle lines
-        prefetch_far(row_at(rows, index[i] + 1) - 1)
+        prefetch_to_write(row_at(rows, index[i] + 1) - 1)
 
 
 cdef inline void copy_ends(

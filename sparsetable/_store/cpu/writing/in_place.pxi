@@ -1,4 +1,4 @@
-# The usual steps, on float32 rows where they are. The bits are those that tiles give.
+# A step on float32 rows of the usual widths, where they are. The bits are those that tiles give.
 #
 # One loop waits for a row, its state, its usage and its gradient together, and only the terms of
 # repeated keys are summed beforehand.
@@ -30,10 +30,6 @@ cdef struct Floats64:
     float at[64]
 
 
-cdef struct Lines:  # the first of any number
-    float at[16]
-
-
 ctypedef fused RowForm:
     Floats1
     Floats4
@@ -41,15 +37,11 @@ ctypedef fused RowForm:
     Floats16
     Floats32
     Floats64
-    Lines
 
 
 cdef bint steps_in_place(const Update* job) noexcept nogil:
-    cdef Py_ssize_t width = job.table.row.width
-    return (
-        job.table.row.element == FLOAT32 and job.formula in (SGD, ADAGRAD, ROWWISE_ADAGRAD)
-        and not (job.limit or job.weight_decay) and (width in (1, 4, 8) or width % 16 == 0)
-    )
+    cdef bint is_usual = job.table.row.width in (1, 4, 8, 16, 32, 64)
+    return is_usual and job.table.row.element == FLOAT32 and not job.limit
 
 
 cdef inline void point_at_sums(
@@ -85,61 +77,65 @@ cdef inline void point_at_sums(
     add_typed(job.terms, part, <float*>spare, width)
 
 
-cdef inline void raise_top(RowForm* top, const float* row, Py_ssize_t width) noexcept nogil:
-    cdef Py_ssize_t j
-    for j in range(4 * width // <Py_ssize_t>sizeof(RowForm)):
-        keep_magnitudes(top, row + 16 * j)
-
-
 cdef void step_rows(const Update* job, Partition part, int thread, RowForm* form) noexcept nogil:
     """Only the type of `form` matters."""
     cdef Table table = job.table[0]
     cdef Extremes* extremes = <Extremes*>share_of(job.extremes, thread)
-    cdef Formula formula = job.formula
-    cdef float lr = job.settings[0], eps = job.settings[1], rate
+    cdef Update rule = job[0]
+    cdef bint is_rowwise = rule.formula == ROWWISE_ADAGRAD
+    cdef bint is_sgd = rule.formula == SGD and not rule.weight_decay
+    cdef float lr = rule.settings[0], eps = rule.settings[1], rate, spare
     cdef RowForm own, top_value, top_state
     cdef float** sums = <float**>part.hashes  # which are not needed again
-    cdef float* g = <float*>share_of(job.tiles, thread)
+    cdef float* g = own.at
     cdef float* w
     cdef float* s
-    cdef Py_ssize_t i, j, later, width = table.row.width
-    if RowForm is not Lines:
-        g, width = own.at, sizeof(RowForm) // 4
-    cdef Py_ssize_t ahead = min(part.groups, 48 if width <= 16 else max(4, 1536 // max(width, 64)))
+    cdef float* t
+    cdef int64_t slot
+    cdef Py_ssize_t i, j, later, width = sizeof(RowForm) // 4
+    cdef Py_ssize_t ahead = min(part.groups, 48 if width <= 16 else 24)
+    rule.table = &table
     point_at_sums(job, part, share_of(job.sums, thread), <char**>sums, width)
     memset(&top_value, 0, sizeof(RowForm))
     memset(&top_state, 0, sizeof(RowForm))
     for i in range(-ahead, part.groups):
         later = min(i + ahead, part.groups - 1)
-        w = <float*>cell(&table, VALUES, part.slots[later])
-        s = <float*>cell(&table, STATE, part.slots[later])
-        prefetch_far(cell(&table, USAGE, part.slots[later]))
-        for j in range(min(pieces(width, 16), 32)):
-            prefetch_far(w + 16 * j)
-            prefetch_far(sums[later] + 16 * j)
-            if formula == ADAGRAD or (formula == ROWWISE_ADAGRAD and j == 0):
-                prefetch_far(s + 16 * j)
-        prefetch_far(sums[later] + width - 1)  # NumPy does not start its arrays on a line
+        slot = part.slots[later]
+        for j in range(pieces(width, 16)):
+            prefetch_to_write(cell(&table, VALUES, slot) + LINE * j)
+            prefetch(sums[later] + 16 * j)
+            if rule.states and not (is_rowwise and j):
+                prefetch_to_write(cell(&table, STATE, slot) + LINE * j)
+            if rule.states > 1:
+                prefetch_to_write(cell(&table, STATE + 1, slot) + LINE * j)
+        prefetch(sums[later] + width - 1)  # NumPy does not start its arrays on a line
+        if table.columns[USAGE].stride:
+            prefetch_to_write(cell(&table, USAGE, slot))
+        if table.columns[CHANGED].stride:
+            prefetch_to_write(cell(&table, CHANGED, slot))
         if i < 0:
             continue
-        w = <float*>cell(&table, VALUES, part.slots[i])
-        s = <float*>cell(&table, STATE, part.slots[i])
-        record_write(&table, part.slots[i], part.counts[i])
+        slot = part.slots[i]
+        w, s = <float*>cell(&table, VALUES, slot), <float*>cell(&table, STATE, slot)
+        t = &spare if is_rowwise else <float*>cell(&table, STATE + 1, slot)
+        record_write(&table, slot, part.counts[i])
         zero_row(g, width)
         add_row(g, sums[i], 1, width)  # like any sum, it makes 0 of -0
-        if formula == SGD:
+        if is_sgd:  # these two stay in registers
             add_row(w, g, -lr, width)
-        elif formula == ROWWISE_ADAGRAD:
+        elif is_rowwise and not rule.weight_decay:
             rate = adagrad_rate(sum_of_squares(g, width) / <float>width, s, lr, eps)
-            top_state.at[0] = max(top_state.at[0], max(s[0], -s[0]))
             add_row(w, g, -rate, width)
         else:
-            for j in range(table.row.width):  # the compiler would unroll a constant, not vectorise
-                w[j] = sgd(w[j], g[j], adagrad_rate(g[j] * g[j], &s[j], lr, eps))
-            raise_top(&top_state, s, width)
-        raise_top(&top_value, w, width)
-    extremes.value = max(extremes.value, magnitude(&top_value, sizeof(RowForm) // 4, FLOAT32))
-    extremes.state = max(extremes.state, magnitude(&top_state, sizeof(RowForm) // 4, FLOAT32))
+            run_formula(&rule, w, g, s, t, 1)
+        keep_magnitudes(&top_value, w)
+        if is_rowwise:
+            top_state.at[0] = max(top_state.at[0], max(s[0], -s[0]))
+        elif rule.states:
+            keep_magnitudes(&top_state, s)
+            keep_magnitudes(&top_state, t if rule.states > 1 else s)
+    extremes.value = max(extremes.value, magnitude(&top_value, width, FLOAT32))
+    extremes.state = max(extremes.state, magnitude(&top_state, width, FLOAT32))
 
 
 cdef void in_place_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
@@ -156,10 +152,8 @@ cdef void in_place_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
         step_rows(job, part, thread, <Floats16*>NULL)
     elif width == 32:
         step_rows(job, part, thread, <Floats32*>NULL)
-    elif width == 64:
-        step_rows(job, part, thread, <Floats64*>NULL)
     else:
-        step_rows(job, part, thread, <Lines*>NULL)
+        step_rows(job, part, thread, <Floats64*>NULL)
 
 
 cdef Extremes run_update(Update* job) noexcept nogil:

@@ -46,7 +46,7 @@ cdef struct Update:
     Scratch sums, tiles, extremes
 
 
-cdef void run_formula(
+cdef inline void run_formula(
     const Update* job, real* w, real* g, real* s, real* t, Py_ssize_t rows
 ) noexcept nogil:
     """Step the values `w` and their states `s` and `t` by the gradients `g`."""

@@ -99,7 +99,7 @@ cdef void set_task(void* context, Py_ssize_t p, int thread) noexcept nogil:
     cdef Py_ssize_t old_size = table.size - job.groups.absent
     if table.columns[USAGE].stride or table.columns[CHANGED].stride:
         for g in range(part.groups):
-            prefetch(cell(table, USAGE, part.slots[min(g + AHEAD, part.groups - 1)]))
+            prefetch_to_write(cell(table, USAGE, part.slots[min(g + AHEAD, part.groups - 1)]))
             record_write(table, part.slots[g], part.counts[g])
     if not job.values.data:
         return
