@@ -26,7 +26,7 @@ class File(AbstractContextManager["File"]):
     read_size = 2 << 20  # what a thread can checksum while that is in its cache
     read_threads = None  # as many as the caller has
 
-    def __init__(self, path: Path, mode: str) -> None:
+    def __init__(self, path: PathLike, mode: str) -> None:
         self._file = FileIO(path, mode)
 
     def __exit__(self, *error: object) -> None:
@@ -171,7 +171,7 @@ class LocalFolder:
         return (self.path / name).read_bytes()
 
     def open(self, name: str, mode: str = "r") -> File:
-        return File(self.path / name, mode)
+        return File(f"{self.path}/{name}", mode)  # a Path takes longer to join than to open
 
     def lock(self, name: str) -> LockFile:
         return LockFile(self.path / name)

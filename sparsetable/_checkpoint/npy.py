@@ -4,29 +4,31 @@ import struct
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from sparsetable._arrays import bytes_of
+from sparsetable._arrays import BFLOAT16, bytes_of
 from sparsetable._checkpoint.folder import Folder, LocalFolder
 from sparsetable._checkpoint.manifest import Entry, damaged
 from sparsetable._checkpoint.overlap import Behind, pipeline
 from sparsetable._checkpoint.progress import Advance
+from sparsetable._paths import Url
 from sparsetable._store.base import Column, row_bytes
 from sparsetable._store.cpu.runtime import get_num_threads
 from sparsetable._store.signals import handle_signals
 
 # Written whole and aligned, a block can be one huge page of the kernel's cache, and of a mapping.
 _BLOCK = 2 << 20
-_WAITING = 4  # blocks of a file, so that most of one chunk is written while the next is read
+_WAITING = 1  # blocks of a file that wait for its thread; more gain nothing
 
 
 def _header(column: Column, rows: int) -> bytes:
     """Spelled out, since a file is checked against these bytes whatever NumPy is installed."""
-    descr = "<u2" if column.dtype.name == "bfloat16" else column.dtype.str
+    descr = "<u2" if column.dtype == BFLOAT16 else column.dtype.str
     text = f"{{'descr': '{descr}', 'fortran_order': False, 'shape': {(rows, *column.shape)}, }}"
     text += " " * (-(len(text) + 11) % 64) + "\n"
     return b"\x93NUMPY\x01\x00" + struct.pack("<H", len(text)) + text.encode()
@@ -75,10 +77,16 @@ class Writer(AbstractContextManager["Writer"]):
             self._file.start_sync(at, _BLOCK)
         self._spare.append(block)
 
+    def flush(self) -> None:
+        """Write the rest, after the last rows, and free the blocks."""
+        if self._block.size:
+            self._put(self._size % _BLOCK)
+            self._behind.join()
+            self._behind.check()
+            self._block, self._spare = np.empty(0, np.uint8), []
+
     def finish(self) -> Entry:
-        self._put(self._size % _BLOCK)
-        self._behind.join()
-        self._behind.check()
+        self.flush()
         self._file.sync()
         return Entry(self._name, self._rows, self._size, self._hash.hexdigest())
 
@@ -87,7 +95,7 @@ class Reader(AbstractContextManager["Reader"]):
     """An open file, whose size and header are those of `column`."""
 
     def __init__(self, folder: Folder, entry: Entry, column: Column) -> None:
-        self._path, self._entry, self._column = folder.path / entry.name, entry, column
+        self._folder, self._entry, self._column = folder, entry, column
         self._header = header = _header(column, entry.rows)
         self._hash, self._at, self._left = xxhash.xxh3_64(header), len(header), entry.rows
         try:
@@ -97,6 +105,10 @@ class Reader(AbstractContextManager["Reader"]):
         if fault := self._fault():
             self._file.close()
             raise damaged(self._path, fault)
+
+    @property
+    def _path(self) -> Path | Url:
+        return self._folder.path / self._entry.name
 
     def _fault(self) -> str | None:
         size, rows, header = self._file.size, self._entry.rows, bytearray(len(self._header))

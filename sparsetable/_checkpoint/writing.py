@@ -73,6 +73,8 @@ class _Files(ExitStack):
                 self._writers[name].write(CPU.asarray(chunk[name]))
                 self._advance(chunk[name].nbytes)
             yield chunk
+        for name in columns:
+            self._writers[name].flush()
 
     def write(self, section: Section, columns: dict[str, Column]) -> None:
         deque(self.writing(section, columns), 0)

@@ -75,7 +75,8 @@ def _open(
 
 
 def _empty(manifest: Manifest, device: Device, mmap: bool, tiers: Settings) -> SparseTable:
-    config = replace(settings_of(manifest)[0], **tiers)
+    config = settings_of(manifest)[0]
+    config = replace(config, **tiers) if any(tiers.values()) else config
     config.require_runs_on(device)
     with blaming(manifest.path):
         backend = LocalBackend(config, device)

@@ -43,7 +43,7 @@ cdef enum:
     THREAD_LIMIT = 256
 
 cdef double MOST_CREDIT = 0.02  # seconds; a quiet machine's rare stalls cost less
-cdef double FIRST_CREDIT = 0.001  # for a new team, whose threads must first wake
+cdef double FIRST_CREDIT = 0.003  # for a new team, whose threads must first wake
 cdef double PAUSE = 20  # times a loss: how long a team stays smaller
 cdef double LONGEST_PAUSE = 2  # seconds, for the process may have been stopped
 

@@ -11,6 +11,7 @@
 cdef enum:
     MAX_PARTS = 1024
     PART_BYTES = 512 << 10  # a partition's summed rows should stay in the second-level cache
+    PART_KEYS = 4096  # and its hash table near the first
 
 
 cdef uint64_t PROCESS_SEED = secrets.randbits(64) | 1
@@ -382,7 +383,7 @@ cdef GroupedKeys new_batch(
     job.work = job.n * (LINE + row_bytes)
     job.owners, job.threads = owners, threads_for(job.work) if is_parallel else 1
     job.is_summed = is_summed and job.threads == 1
-    cdef Py_ssize_t wanted = max(job.work // PART_BYTES, 4 * (job.threads - 1))
+    cdef Py_ssize_t wanted = max(job.work // PART_BYTES, job.n // PART_KEYS, 4 * (job.threads - 1))
     while not job.is_summed and 1 << job.bits < min(wanted, job.n, <Py_ssize_t>MAX_PARTS):
         job.bits += 1
     job.parts = shards or 1 << job.bits
