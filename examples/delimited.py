@@ -35,8 +35,7 @@ def reader(path: str, sep: str | None, encoding: str, columns: int) -> Callable[
 
 def tidy(cells: pd.DataFrame) -> pd.DataFrame:
     """Without blank lines, and with one spelling for text that looks the same."""
-    cells = cells.fillna("").apply(lambda column: column.str.normalize("NFC").str.strip())
-    cells = cells.apply(lambda column: column.str.replace("\N{NO-BREAK SPACE}", " "))
+    cells = cells.fillna("").apply(lambda column: column.str.normalize("NFKC").str.strip())
     # A column of integers that once had a blank comes out of pandas as 7.0.
     cells = cells.apply(lambda column: column.str.replace(r"^(-?\d+)\.0$", r"\1", regex=True))
     return cells[(cells != "").any(axis=1)]
