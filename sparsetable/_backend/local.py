@@ -12,13 +12,7 @@ import numpy as np
 
 from sparsetable._backend.config import LIMITS, Counters, TableConfig, next_rule
 from sparsetable._backend.interface import Outcome, Stats, empty_error, removed_error
-from sparsetable._backend.policy import (
-    Change,
-    Edit,
-    after_idle_write,
-    is_idle,
-    tick_of,
-)
+from sparsetable._backend.policy import Change, Edit, after_idle_write, is_idle, tick_of
 from sparsetable._backend.snapshot import Snapshot
 from sparsetable._backend.stores import Stores
 from sparsetable._checks import whole_number

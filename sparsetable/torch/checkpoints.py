@@ -32,7 +32,7 @@ from sparsetable.torch import _state, _state_dicts
 from sparsetable.torch._anchor import Anchor
 from sparsetable.torch._rank_saves import Led, Together
 from sparsetable.torch._training import RuleSource
-from sparsetable.torch._wrappers import layers_of, unwrapped
+from sparsetable.torch._wrappers import first_layers, unwrapped
 from sparsetable.torch.sharding import ranks_of
 
 _KIND = "torch.nn.Module"
@@ -236,10 +236,7 @@ def _require_fit(
 
 def _anchors_of(model: nn.Module) -> dict[str, Anchor]:
     """One for each table, by the path of its first layer."""
-    first: dict[int, tuple[str, Anchor]] = {}
-    for path, layer in layers_of(model).items():
-        first.setdefault(id(layer.table), (path.removesuffix("."), layer.anchor))
-    return dict(first.values())
+    return {path: layer.anchor for path, layer in first_layers(model).items()}
 
 
 def _to_bytes(state: Any) -> memoryview:

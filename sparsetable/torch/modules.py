@@ -13,6 +13,7 @@ from torch.overrides import has_torch_function_unary
 
 from sparsetable._arrays import as_tensor
 from sparsetable._checks import instance_of, one_of
+from sparsetable._store.base import MODES
 from sparsetable.embedding import EmbeddingTable
 from sparsetable.keys import as_keys
 from sparsetable.table import SparseTable
@@ -233,7 +234,7 @@ class EmbeddingBag(TableModule):
     def __init__(
         self, *dim: Any, mode: str = "mean", include_last_offset: bool = False, **settings: Any
     ) -> None:
-        one_of("mode", mode, ("sum", "mean", "max"))
+        one_of("mode", mode, MODES)
         super().__init__(*dim, **settings)
         self.mode, self.include_last_offset = mode, include_last_offset
 
