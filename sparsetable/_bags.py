@@ -84,10 +84,14 @@ def pool_with_winners(backend: Backend, bags: Bags, missing: str) -> tuple[Array
     return backend.pool(bags.keys, bags.offsets, "max", None, missing, winners), winners
 
 
+def missing_in_step(missing: str) -> str:
+    """A step makes absent rows, so they raise no error in it."""
+    return "zeros" if missing == "zeros" else "init"
+
+
 def winners_for_step(backend: Backend, bags: Bags) -> Array:
-    """Where each maximum is from now. A step makes absent rows, so they raise no error here."""
-    missing = "zeros" if backend.config.missing == "zeros" else "init"
-    return pool_with_winners(backend, bags, missing)[1]
+    """Where each maximum is from now."""
+    return pool_with_winners(backend, bags, missing_in_step(backend.config.missing))[1]
 
 
 def bag_gradient(backend: Backend, bags: Bags, rows: Array, winners: Array | None) -> Gradient:

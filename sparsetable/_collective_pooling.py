@@ -8,6 +8,7 @@ import numpy as np
 from sparsetable._backend.collective import CollectiveBackend, fetch, request_rows
 from sparsetable._backend.fetched import needs_found, numbered
 from sparsetable._backend.interface import Backend
+from sparsetable._bags import missing_in_step
 from sparsetable._pooling import Pooling
 from sparsetable._store.base import Array
 from sparsetable._store.cpu.runtime import kernels
@@ -75,6 +76,6 @@ class CollectivePooling(Pooling):
         if self._last is not None and self._last[0] is bags:
             own = self._last[1]
         else:
-            own = self._fetch(bags, ["zeros" if m == "zeros" else "init" for m in self.missing])
+            own = self._fetch(bags, list(map(missing_in_step, self.missing)))
         with self.device.active():
             return {n: self.device.asarray(a) for n, a in self._fetched.winners(own).items()}

@@ -95,3 +95,15 @@ def new_sharded(cluster, idle_actors, monkeypatch):
     monkeypatch.setattr(_actors, "_named", lambda name, namespace: in_use.get(name))
     yield ShardedTable
     idle_actors.extend(in_use.values())
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    """Runs what runpy made of an example in this process, and returns what it printed."""
+
+    def run(example, *arguments):
+        monkeypatch.setattr("sys.argv", [example["__file__"], *map(str, arguments)])
+        example["main"]()
+        return capsys.readouterr().out
+
+    return run

@@ -2,6 +2,7 @@ import re
 import runpy
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -23,15 +24,8 @@ def scores(output):
 
 
 @pytest.fixture
-def main(monkeypatch, capsys):
-    """Runs the example in this process, and returns what it printed."""
-
-    def main(*arguments):
-        monkeypatch.setattr(sys, "argv", ["recommend.py", *map(str, arguments)])
-        RECOMMEND["main"]()
-        return capsys.readouterr().out
-
-    return main
+def main(run_example):
+    return partial(run_example, RECOMMEND)
 
 
 @pytest.fixture

@@ -61,10 +61,13 @@ def to_keys(input: Any, device: Device, name: str = "keys") -> Array:
     return as_keys(input, device, name)
 
 
+def densified(grad: Tensor) -> Tensor:
+    return grad.to_dense() if grad.is_sparse else grad
+
+
 def host_rows(grad: Tensor, width: int) -> Array:
     """A gradient as a matrix on the host, over the same memory if it can be."""
-    if grad.is_sparse:
-        grad = grad.to_dense()
+    grad = densified(grad)
     try:
         rows = grad.numpy()
     except (RuntimeError, TypeError):  # this is rare, and forcing takes twice as long
@@ -79,7 +82,7 @@ def copy_to_rows(grad: Tensor, device: Device, width: int) -> tuple[Array, float
     """
     if device is CPU:
         return kernels.copy_and_largest(host_rows(grad, width))
-    grad = (grad.to_dense() if grad.is_sparse else grad).detach()
+    grad = densified(grad).detach()
     once = unrepeated(grad.stride())  # the gradient of a sum is broadcast
     rows = device.xp.broadcast_to(device.asarray(grad[once]).copy(), grad.shape)
     return rows.reshape(-1, width), None

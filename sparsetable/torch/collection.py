@@ -20,7 +20,7 @@ from sparsetable.embedding import EmbeddingTable
 from sparsetable.hashing import hash_keys
 from sparsetable.table import SparseTable
 from sparsetable.torch._anchor import Anchor, receive_all
-from sparsetable.torch._bridge import active, to_keys, to_tensor, uncompiled
+from sparsetable.torch._bridge import active, densified, to_keys, to_tensor, uncompiled
 from sparsetable.torch._private import own_parameters
 from sparsetable.torch.modules import Embedding, as_result, is_learning, pool_bags
 
@@ -193,7 +193,7 @@ class Pool(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         pooling, bags, winners, anchors = ctx.inputs
         with active(device := pooling.device):
-            rows = device.asarray(grad.to_dense() if grad.is_sparse else grad)
+            rows = device.asarray(densified(grad))
             terms = pooling.gradients(bags, rows, winners)
         return None, None, *receive_all(anchors, terms, ctx.needs_input_grad[2:])
 

@@ -1,6 +1,6 @@
 import re
 import runpy
-import sys
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -13,13 +13,8 @@ EXAMPLE = runpy.run_path(str(ROOT / "examples" / "click_model.py"))
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["click_model.py", *map(str, arguments)])
-        EXAMPLE["main"]()
-        return capsys.readouterr().out
-
-    return run
+def run(run_example):
+    return partial(run_example, EXAMPLE)
 
 
 @pytest.mark.slow
